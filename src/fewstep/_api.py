@@ -1,0 +1,28 @@
+"""The public names, apart from `Scheduler`."""
+
+from fewstep.adaptive import Adaptive
+from fewstep.fileformat import load
+from fewstep.fitted import Calibration
+from fewstep.grids import Grid, Karras, Leading, Trailing
+from fewstep.guidance import ClassifierFree, ClassifierGuidance
+from fewstep.model import Model
+from fewstep.plan import Plan
+from fewstep.sampling import Step, invert, plan_for, sample, trajectory
+from fewstep.schedules import (
+    VE,
+    CosineVP,
+    CustomSchedule,
+    DiscreteVP,
+    LinearVP,
+    RectifiedFlow,
+    Schedule,
+)
+from fewstep.solvers import SOLVERS
+from fewstep.solvers.base import Solver
+from fewstep.solvers.classical import IPNDM
+from fewstep.solvers.deis import DEIS
+from fewstep.solvers.multistep import DPMSolverMultistep, UniPC
+from fewstep.solvers.single_step import DDIM, DPMSolver
+from fewstep.thresholds import Clip, DynamicThreshold
+
+__all__ = ['Adaptive', 'Calibration', 'ClassifierFree', 'ClassifierGuidance', 'Clip', 'CosineVP', 'CustomSchedule', 'DDIM', 'DEIS', 'DPMSolver', 'DPMSolverMultistep', 'DiscreteVP', 'DynamicThreshold', 'Grid', 'IPNDM', 'Karras', 'Leading', 'LinearVP', 'Model', 'Plan', 'RectifiedFlow', 'SOLVERS', 'Schedule', 'Solver', 'Step', 'Trailing', 'UniPC', 'VE', 'invert', 'load', 'plan_for', 'sample', 'trajectory']

@@ -1,0 +1,142 @@
+"""Frequency bands of a state: a DCT over its last two axes, after a rotation of its channels."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from fewstep.arrays import NUMPY, Array, Backend
+from fewstep.schedules import Floats
+
+RINGS = 12  # bands from the lowest frequency to the highest
+MOST_GROUPS = 16  # channels beyond this many share their weights
+MOST_ROTATED = 128  # channels beyond this many are not rotated
+LONGEST_DCT = 512  # a longer sequence is transformed in blocks
+MOST_OFFSETS = 1024  # coefficients with an offset of their own
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Reshaping a sample to `split` and permuting by `axes` puts it in the order of `canvas`."""
+
+    shape: tuple[int, ...]
+    split: tuple[int, ...]
+    axes: tuple[int, ...]
+    canvas: tuple[int, int, int, int]  # channels, frames, height, width
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], channel_axis: int | None = None) -> Self:
+        """Channels come first unless the last axis looks more like them."""
+        split = shape or (1,)
+        if channel_axis is None:
+            square = len(split) == 2 or split[0] == split[1 % len(split)]
+            channel_axis = -1 if split[-1] < split[0] and (square or split[-1] <= 4) else 0
+        if not -len(split) <= channel_axis < len(split):
+            raise ValueError(f"A sample of shape {shape} has no axis {channel_axis}.")
+        channel_axis %= len(split)
+        others = [axis for axis in range(len(split)) if axis != channel_axis]
+        *frames, height, width = [1, 1, *(split[axis] for axis in others)]
+        if height == 1 and width > LONGEST_DCT:
+            block = max(size for size in range(1, LONGEST_DCT + 1) if width % size == 0)
+            frames, width = [*frames, width // block], block
+        canvas = split[channel_axis], math.prod(frames), height, width
+        return cls(shape, split, (channel_axis, *others), canvas)
+
+    @classmethod
+    def packed(cls, shape: tuple[int, ...], rows: int, columns: int) -> Self:
+        """Flux's tokens: a grid of 2 x 2 patches, each flattened with its channels."""
+        channels = shape[1] // 4
+        split = rows, columns, channels, 2, 2
+        return cls(shape, split, (2, 0, 3, 1, 4), (channels, 1, 2 * rows, 2 * columns))
+
+    def to_canvas(self, x: Array, backend: Backend) -> Array:
+        x = x.reshape((x.shape[0], *self.split))
+        return backend.permute(x, (0, *(a + 1 for a in self.axes))).reshape((-1, *self.canvas))
+
+    def from_canvas(self, x: Array, backend: Backend) -> Array:
+        x = x.reshape((x.shape[0], *(self.split[axis] for axis in self.axes)))
+        back = [self.axes.index(axis) + 1 for axis in range(len(self.axes))]
+        return backend.permute(x, (0, *back)).reshape((-1, *self.shape))
+
+
+@dataclass(frozen=True, eq=False)
+class Bands:
+    layout: Layout
+    rotation: Floats | None  # rows are the principal axes of the channels, strongest first
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """The band of each coefficient, with shape (channels, 1, height, width)."""
+        channels, _, height, width = self.layout.canvas
+        frequency = np.hypot(*np.ix_(np.arange(height) / height, np.arange(width) / width))
+        # Rings are narrow at low frequencies, where the spectrum changes fastest.
+        rings = np.minimum(np.sqrt(frequency / (frequency.max() or 1)) * RINGS, RINGS - 1)
+        groups = np.arange(channels) * min(channels, MOST_GROUPS) // channels
+        labels = groups[:, None, None, None] * RINGS + rings.astype(int)
+        return np.unique(labels, return_inverse=True)[1].reshape(labels.shape)
+
+    @property
+    def count(self) -> int:
+        return int(self.labels.max()) + 1
+
+    @cached_property
+    def offset_shape(self) -> tuple[int, int, int, int]:
+        """The block of lowest frequencies that offsets cover."""
+        channels, _, height, width = self.layout.canvas
+        room = max(MOST_OFFSETS // channels, 1)
+        height = min(height, math.isqrt(room))
+        return min(channels, MOST_OFFSETS), 1, height, min(width, room // height)
+
+    def padded(self, offset: Floats) -> Floats:
+        """An offset as a full set of coefficients."""
+        coefficients = np.zeros(self.layout.canvas)
+        coefficients[: offset.shape[0], :, : offset.shape[2], : offset.shape[3]] = offset
+        return coefficients
+
+    def offset_state(self, offset: Floats) -> Floats:
+        coefficients = self.padded(offset)[None]
+        return np.asarray(Transform(self, NUMPY, coefficients).inverse(coefficients)[0])
+
+
+class Transform:
+    """Orthonormal. Matrix products beat an FFT at these sizes, and every array library has them."""
+
+    def __init__(self, bands: Bands, backend: Backend, like: Array) -> None:
+        from scipy.fft import dct
+
+        self._bands, self._backend = bands, backend
+        self._like = backend.constant(0.0, like)
+        rows, columns = (
+            dct(np.eye(size), axis=0, norm="ortho") if size > 1 else None
+            for size in bands.layout.canvas[2:]
+        )
+        matrices = bands.rotation, rows, None if columns is None else columns.T
+        self._forward = [None if m is None else self._constant(m) for m in matrices]
+        self._inverse = [None if m is None else self._constant(m.T) for m in matrices]
+
+    def _constant(self, values: Floats) -> Array:
+        return self._backend.constant(np.ascontiguousarray(values), self._like)
+
+    def spread(self, weights: Floats) -> Array:
+        """One weight for each band, as an array that multiplies coefficients."""
+        return self._constant(weights[self._bands.labels])
+
+    def forward(self, x: Array) -> Array:
+        return self._apply(self._bands.layout.to_canvas(x, self._backend), self._forward)
+
+    def inverse(self, coefficients: Array) -> Array:
+        x = self._apply(coefficients, self._inverse)
+        return self._bands.layout.from_canvas(x, self._backend)
+
+    def _apply(self, x: Array, matrices: list[Array]) -> Array:
+        rotation, rows, columns = matrices
+        matmul, shape = self._backend.matmul, x.shape
+        if columns is not None:
+            x = matmul(x.reshape((-1, shape[-1])), columns).reshape(shape)
+        if rows is not None:
+            x = matmul(rows, x)
+        if rotation is not None:
+            x = matmul(rotation, x.reshape((shape[0], shape[1], -1))).reshape(shape)
+        return x

@@ -1,0 +1,25 @@
+"""Argument checks whose messages name the cause."""
+
+import difflib
+import numbers
+from collections.abc import Collection
+
+MAX_NFE = 10_000
+
+
+def check_name(kind: str, name: object, known: Collection[str]) -> str:
+    """Return the entry of `known` that `name` spells, whatever its case and separators."""
+    typed = str(name).strip().lower().replace("++", "pp").replace("_", "-").replace(" ", "-")
+    if typed in known:
+        return typed
+    nearest = difflib.get_close_matches(typed, known, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    raise ValueError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(known)}.")
+
+
+def check_count(name: str, value: object, most: int = MAX_NFE, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ValueError(f"{name} must be a whole number, not {value!r}.")
+    if not least <= int(value) <= most:
+        raise ValueError(f"{name} must be between {least} and {most:,}, not {value}.")
+    return int(value)

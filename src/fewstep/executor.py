@@ -1,0 +1,63 @@
+"""The one executor. It runs any plan a step at a time, and knows no solver."""
+
+from fewstep.arrays import Array, Backend
+from fewstep.plan import START
+from fewstep.program import FILTERED, FRESH, OUTPUT, STATE, Program
+from fewstep.randomness import NoiseSource, Seed
+from fewstep.thresholds import Limits
+
+
+class Run:
+    """One batch on its way through a program. It holds only what later rows will read."""
+
+    def __init__(self, program: Program, backend: Backend, limits: Limits) -> None:
+        self.program, self.backend = program, backend
+        self.threshold, self._final_threshold = limits
+        self.index = 0
+        self._stored: dict[int, Array] = {}
+        self._noise: NoiseSource | None = None
+
+    def seed(self, seed: Seed, like: Array) -> None:
+        """Call before the first step. It costs nothing for a deterministic plan."""
+        if self.program.stochastic:
+            self._noise = NoiseSource(seed, self.backend, like)
+
+    def data_prediction(self, index: int, x: Array, output: Array) -> Array:
+        terms = self.program.instructions[index].data
+        data = self.backend.combine({STATE: x, OUTPUT: output}, terms)
+        return data if self.threshold is None else self.threshold(data)
+
+    def step(self, x: Array, output: Array) -> Array:
+        """The next state, from the current one and the model's output on it."""
+        index, slots, combine = self.index, self._stored, self.backend.combine
+        instructions, levels, transform, _ = self.program
+        _, _, store, filtered, update, offset, stochastic, release = instructions[index]
+        if output.shape != x.shape:
+            raise ValueError(
+                f"The model returned shape {tuple(output.shape)} for a state of shape "
+                f"{tuple(x.shape)}. They must be equal."
+            )
+        output = self.backend.cast(output, x.dtype)
+        if self.threshold is not None:
+            output = self.data_prediction(index, x, output)
+        slots[STATE], slots[OUTPUT] = x, output
+        if store:
+            slots[index] = combine(slots, store)
+        if transform is not None:
+            if index == 0:
+                slots[START] = transform.forward(x)
+            slots[index] = transform.forward(slots[index])
+            slots[FILTERED] = transform.inverse(combine(slots, filtered))
+        if stochastic:
+            assert self._noise is not None, "seed() comes before the first step"
+            slots[FRESH] = self._noise.draw(x, index)
+        x = combine(slots, update)
+        if offset is not None:
+            x += offset
+        for slot in (STATE, OUTPUT, FRESH, FILTERED, *release):
+            slots.pop(slot, None)
+        self.index = index + 1
+        if self._final_threshold is not None and not levels[index + 1].beta:
+            # A last step of higher order extrapolates, and can leave the range.
+            return self._final_threshold(x)
+        return x

@@ -1,0 +1,31 @@
+"""Writing files so that a crash leaves the old one or the new one, never a part."""
+
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+StrPath = str | os.PathLike[str]
+
+
+def write_atomically(path: StrPath, content: bytes) -> None:
+    target = Path(path)
+    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def check_writable(path: Path) -> None:
+    """Refuse an output file before the work is done, not after."""
+    if path.is_dir():
+        raise ValueError(f"Cannot write {path}: it is a folder.")
+    try:
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise ValueError(f"Cannot write {path}: {path.parent}: {error.strerror}.") from error

@@ -1,0 +1,99 @@
+"""A calibration: plans fitted to one model, with what they were fitted for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fewstep.files import StrPath
+from fewstep.plan import Plan
+from fewstep.schedules import Schedule
+from fewstep.thresholds import Clip, DynamicThreshold, Limits, Threshold
+
+
+class Score(NamedTuple):
+    """How one budget did on noise that it was not fitted to."""
+
+    error: float
+    default_error: float  # of solver="auto" with as many calls
+    default_calls: float  # that "auto" needs for the same error; a lower bound beyond its trials
+    fitted: bool  # False where the fit lost, and the plan is that of "auto"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Calibration:
+    """Goes wherever a solver name goes. Made by `calibrate`, or read by `load`."""
+
+    method: str
+    shape: tuple[int, ...]
+    plans: Mapping[int, Plan]
+    scores: Mapping[int, Score]
+    evaluations: int  # model calls times samples, spent on making it
+    threshold: Clip | DynamicThreshold | None = None
+    guidance: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def budgets(self) -> list[int]:
+        return sorted(self.plans)
+
+    def plan(self, schedule: Schedule, nfe: int | None) -> Plan:
+        if nfe is None and len(self.plans) == 1:
+            nfe = self.budgets[0]
+        if nfe not in self.plans:
+            raise ValueError(
+                f"This calibration holds plans for nfe in {self.budgets}, not {nfe}. Use one of "
+                "them, or calibrate again."
+            )
+        plan = self.plans[nfe]
+        times, alpha, beta = np.array([row.level for row in plan.rows]).T
+        ends = sorted((schedule.t_clean, schedule.t_noise))
+        inside = ends[0] <= times.min() and times.max() <= ends[1]
+        # Loose enough for one table of betas held in float32 and in float64.
+        if not (inside and np.allclose(schedule.alpha_beta(times), (alpha, beta), 1e-3, 1e-6)):
+            raise ValueError(f"This calibration was made for another schedule than {schedule}.")
+        if schedule.integer and (times % 1).any():
+            raise ValueError("This calibration uses fractional times, which the schedule forbids.")
+        return plan
+
+    def check_use(self, shape: tuple[int, ...], guidance: Mapping[str, Any] | None) -> None:
+        """Weights fitted to one size or guidance can be worse than none at another."""
+        if shape != self.shape:
+            raise ValueError(
+                f"This calibration was made for samples of shape {self.shape}, not {shape}. "
+                "Calibrate at this size, or use solver='auto'."
+            )
+        if guidance is not None and guidance != self.guidance:
+            raise ValueError(
+                f"This calibration was made with guidance {dict(self.guidance) or 'off'}, not "
+                f"{dict(guidance) or 'off'}. Calibrate with this guidance, or use solver='auto'."
+            )
+
+    def limits(self, threshold: Threshold | None) -> Limits:
+        """Predictions are limited as they were in the fit; the caller's limit holds at the end."""
+        return self.threshold, threshold or self.threshold
+
+    def save(self, path: StrPath) -> None:
+        from fewstep.fileformat import save  # the format's module builds on this one
+
+        save(self, path)
+
+    def __repr__(self) -> str:
+        return f"Calibration(method={self.method!r}, shape={self.shape}, nfe={self.budgets})"
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.method} calibration for shape {self.shape}, from {self.evaluations:,} "
+            "evaluations. On noise it was not fitted to:",
+            "  nfe     error   auto's error   auto needs   pays off after",
+        ]
+        for nfe in self.budgets:
+            error, default_error, calls, fitted = self.scores[nfe]
+            saved = calls - nfe if fitted else 0
+            payback = f"{self.evaluations / saved:,.0f} samples" if saved > 0 else "never"
+            line = f"{nfe:5} {error:9.4f} {default_error:14.4f} {calls:6.1f} calls   {payback}"
+            lines.append(line if fitted else f"{line} (the fit was no better, so this is auto)")
+        return "\n".join(lines)
+
+    def __deepcopy__(self, memo: object) -> "Calibration":
+        return self  # immutable

@@ -1,0 +1,120 @@
+"""Guidance: ways to push a conditional model towards its condition."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from fewstep.arrays import Array, Backend, backend_of
+from fewstep.schedules import Level
+from fewstep.targets import Mix
+
+Net = Callable[[Array, Any], Array]  # the network at a fixed time: (state, condition) -> output
+
+
+class Guidance(ABC):
+    scale: float
+
+    @abstractmethod
+    def output(self, net: Net, x: Array, cond: Any, level: Level, target: Mix) -> Array:
+        """The guided output, from exactly one call of `net`."""
+
+    def evaluations(self, level: Level) -> int:
+        """Rows that the network sees for each sample."""
+        return 1
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """What a calibration must find unchanged. Empty if guidance has no effect."""
+
+
+@dataclass(frozen=True, eq=False)
+class ClassifierFree(Guidance):
+    """uncond + scale (cond - uncond), from one call on a doubled batch.
+
+    `null` is the empty condition of one sample. `rescale` (Lin et al., 2024) blends the output
+    back to the conditional one's spread. Outside `interval`, two model times, only the
+    conditional half is run.
+    """
+
+    scale: float
+    null: Any
+    rescale: float = 0.0
+    interval: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        if not (math.isfinite(self.scale) and 0 <= self.rescale <= 1):
+            raise ValueError(
+                f"Need a finite scale and 0 <= rescale <= 1, not {self.scale} and {self.rescale}."
+            )
+
+    def evaluations(self, level: Level) -> int:
+        inside = self.interval is None or min(self.interval) <= level.time <= max(self.interval)
+        return 2 if inside and self.scale != 1 else 1
+
+    def settings(self) -> dict[str, Any]:
+        extras = {"rescale": self.rescale, "interval": self.interval and sorted(self.interval)}
+        return scale_settings(self.scale) and {
+            **scale_settings(self.scale),
+            **{name: value for name, value in extras.items() if value},
+        }
+
+    def output(self, net: Net, x: Array, cond: Any, level: Level, target: Mix) -> Array:
+        if cond is None:
+            raise ValueError("Classifier-free guidance needs a condition for each sample.")
+        if self.evaluations(level) == 1:
+            return net(x, cond)
+        backend, batch = backend_of(x), x.shape[0]
+        both = backend.widen(net(backend.xp.concatenate([x, x]), _with_null(cond, self.null)))
+        halves = {0: both[:batch], 1: both[batch:]}
+        guided = backend.combine(halves, ((0, float(self.scale)), (1, 1.0 - self.scale)))
+        if not self.rescale:
+            return guided
+        ratio = _spread(halves[0]) / _spread(guided).clip(1e-12, None)
+        return guided * (self.rescale * ratio + 1 - self.rescale)
+
+
+def scale_settings(scale: float) -> dict[str, Any]:
+    return {} if scale == 1 else {"scale": float(scale)}
+
+
+def _spread(x: Array) -> Array:
+    return x.reshape(x.shape[0], -1).std(1).reshape((-1,) + (1,) * (x.ndim - 1))
+
+
+def _with_null(cond: Any, null: Any) -> Any:
+    if isinstance(cond, Mapping):
+        return {key: _with_null(value, null[key]) for key, value in cond.items()}
+    if isinstance(cond, list | tuple):
+        return [*cond, *[null] * len(cond)]
+    backend: Backend = backend_of(cond)
+    return backend.xp.concatenate([cond, backend.xp.zeros_like(cond) + null])
+
+
+@dataclass(frozen=True, eq=False)
+class ClassifierGuidance(Guidance):
+    """Adds `scale * gradient(x, t, cond)` to the score. The network is called without `cond`."""
+
+    gradient: Callable[[Array, Array, Any], Array]
+    scale: float = 1.0
+
+    @classmethod
+    def from_log_prob(cls, log_prob: Callable[[Array, Array, Any], Array], scale: float) -> Self:
+        """For a PyTorch or JAX classifier that returns log p(cond | x) for each sample."""
+        return cls(
+            lambda x, t, cond: backend_of(x).gradient(lambda x: log_prob(x, t, cond), x), scale
+        )
+
+    def settings(self) -> dict[str, Any]:
+        return {"classifier_scale": float(self.scale)} if self.scale else {}
+
+    def output(self, net: Net, x: Array, cond: Any, level: Level, target: Mix) -> Array:
+        backend = backend_of(x)
+        output = backend.widen(net(x, None))
+        if not level.alpha:  # pure noise says nothing about the class
+            return output
+        # eps moves by -beta g, and x0 by beta^2 g / alpha, so that the state stays as it is.
+        gain = self.scale * level.beta * (target.data * level.sigma - target.noise)
+        gradient = self.gradient(x, backend.times(level.time, output), cond)
+        return output + gain * backend.widen(gradient)

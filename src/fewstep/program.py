@@ -1,0 +1,109 @@
+"""Lowers a plan to the fewest array operations for one prediction target and kind of array."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fewstep.arrays import Array, Backend, Terms
+from fewstep.bands import Transform
+from fewstep.plan import START, Plan, Weight
+from fewstep.schedules import Level, Schedule
+from fewstep.tape import add_weights
+from fewstep.targets import DATA, Mix, conversion, target_mix
+
+# Slots of a run. Stored predictions sit at their row's number.
+STATE, OUTPUT, FRESH, FILTERED = -2, -3, -4, -5
+
+
+class Instruction(NamedTuple):
+    target: Mix  # what the model's output means here
+    data: Terms  # the data prediction, from STATE and OUTPUT
+    store: Terms  # what later rows read of this call, if anything
+    filtered: Terms  # the sum taken band by band, if any
+    update: Terms
+    offset: Array | None
+    stochastic: bool
+    release: tuple[int, ...]  # slots that no later row reads
+
+
+class Program(NamedTuple):
+    instructions: tuple[Instruction, ...]
+    levels: tuple[Level, ...]
+    transform: Transform | None
+    stochastic: bool
+
+
+def lower(
+    plan: Plan, schedule: Schedule, predicts: str, thresholded: bool, backend: Backend, like: Array
+) -> Program:
+    """With `thresholded`, the executor replaces the output by the limited data prediction."""
+    key = schedule, predicts, thresholded, backend.kind(like)
+    if key not in plan.programs:
+        plan.programs[key] = _lower(plan, schedule, predicts, thresholded, backend, like)
+    program: Program = plan.programs[key]
+    return program
+
+
+def _lower(
+    plan: Plan, schedule: Schedule, predicts: str, thresholded: bool, backend: Backend, like: Array
+) -> Program:
+    def bind(weights: dict[int, Weight]) -> Terms:
+        terms = [(slot, _constant(w, backend, like)) for slot, w in weights.items()]
+        # A leading weight of 1 costs nothing.
+        return tuple(sorted(terms, key=lambda term: type(term[1]) is not float or term[1] != 1.0))
+
+    transform = plan.bands and Transform(plan.bands, backend, like)
+    last_read = {source: i for i, row in enumerate(plan.rows) for source, _ in row.history}
+    scales: dict[int, Weight] = {START: 1.0}
+    instructions = []
+    for index, row in enumerate(plan.rows):
+        target = target_mix(predicts, schedule, row.level)
+        data, noise = conversion(target, row.level)
+        to_data = _merge({STATE: data[0], OUTPUT: data[1]})
+        if thresholded:
+            data, noise = conversion(DATA, row.level)
+        prediction = _merge(
+            *({STATE: w * p[0], OUTPUT: w * p[1]} for w, p in zip(row.mix, (data, noise), strict=True))
+        )
+        history, update, store = dict(row.history), _merge({STATE: row.state}), {}
+        if transform or last_read.get(index, index) > index:
+            # Stored up to a factor, which the rows that read it apply.
+            scales[index] = prediction[OUTPUT] if np.ndim(prediction[OUTPUT]) == 0 else 1.0
+            store = {slot: w / scales[index] for slot, w in prediction.items()}
+        elif index in history:
+            newest = history.pop(index)
+            update = _merge(update, {slot: newest * w for slot, w in prediction.items()})
+        read = {source: w * scales[source] for source, w in history.items()}
+        filtered = transform and tuple((source, transform.spread(w)) for source, w in read.items())
+        update = _merge(update, {FILTERED: 1.0} if transform else read, {FRESH: row.fresh})
+        offset = plan.bands.offset_state(row.offset) if plan.bands else row.offset
+        instructions.append(
+            Instruction(
+                target,
+                bind(to_data),
+                bind(store),
+                filtered or (),
+                bind(update or {STATE: 0.0}),
+                None if offset is None else _constant(offset, backend, like),
+                bool(row.fresh),
+                tuple(source for source in read if last_read[source] == index),
+            )
+        )
+    return Program(tuple(instructions), tuple(plan.levels), transform, plan.stochastic)
+
+
+def _merge(*parts: dict[int, Weight]) -> dict[int, Weight]:
+    """Add weights slot by slot, and drop the zeros."""
+    merged: dict[int, Weight] = {}
+    for part in parts:
+        for slot, weight in part.items():
+            total = add_weights(merged.pop(slot, 0.0), weight)
+            if total is not None:
+                merged[slot] = total
+    return merged
+
+
+def _constant(weight: Weight, backend: Backend, like: Array) -> Any:
+    if not isinstance(weight, float) and np.ndim(weight):
+        return backend.constant(weight, like)
+    return 1.0 if abs(weight - 1) < 1e-14 else float(weight)

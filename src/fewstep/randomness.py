@@ -1,0 +1,41 @@
+"""The fresh noise of stochastic solvers."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from fewstep.arrays import Array, Backend
+
+Seed = Any  # None, an int or a generator, or a list with one of these for each sample
+
+
+class NoiseSource:
+    """With a seed for each sample, a sample's noise does not depend on the rest of its batch."""
+
+    def __init__(self, seed: Seed, backend: Backend, like: Array) -> None:
+        if isinstance(seed, np.ndarray) or (hasattr(seed, "is_cuda") and seed.ndim):
+            seed = seed.tolist()
+        self._each = isinstance(seed, list | tuple | range)
+        if self._each and len(seed) != like.shape[0]:
+            raise ValueError(f"Got {len(seed)} seeds for a batch of {like.shape[0]} samples.")
+        self._backend = backend
+        self._generators = [self._generator(s, like) for s in (seed if self._each else [seed])]
+
+    def _generator(self, seed: Seed, like: Array) -> Any:
+        if seed is None:
+            return self._backend.generator(None, like)
+        if not isinstance(seed, numbers.Integral):
+            return seed
+        if seed < 0:
+            raise ValueError(f"A seed must not be negative, but got {seed}.")
+        # Hashed, or the first draw would repeat a start noise made from the same seed.
+        mixed = np.random.SeedSequence(int(seed), spawn_key=[1]).generate_state(1, np.uint64)
+        return self._backend.generator(int(mixed[0]), like)
+
+    def draw(self, like: Array, index: int) -> Array:
+        backend = self._backend
+        if not self._each:
+            return backend.normal(self._generators[0], like.shape, like, index)
+        shape = like.shape[1:]
+        return backend.xp.stack([backend.normal(g, shape, like, index) for g in self._generators])

@@ -1,0 +1,31 @@
+"""The closed-form solvers, by name. A solver listed here is available in every interface."""
+
+from fewstep.checks import check_name
+from fewstep.solvers.auto import Auto
+from fewstep.solvers.base import Solver
+from fewstep.solvers.classical import IPNDM, Euler, EulerMaruyama
+from fewstep.solvers.deis import DEIS
+from fewstep.solvers.multistep import DPMSolverMultistep, UniPC
+from fewstep.solvers.single_step import DDIM, DPMSolver
+
+SOLVERS: dict[str, Solver] = {
+    "auto": Auto(),
+    "euler": Euler(),
+    "heun": Euler(heun=True),
+    "ddim": DDIM(),
+    **{f"deis-{k}": DEIS(k) for k in (1, 2, 3, 4)},
+    **{f"deis-{k}-full": DEIS(k, start="full") for k in (3, 4)},
+    **{f"dpm-{k}": DPMSolver(k) for k in (1, 2, 3)},
+    "dpm-2m": DPMSolverMultistep(2, "noise"),
+    **{f"dpmpp-{k}s": DPMSolver(k, "data") for k in (2, 3)},
+    **{f"dpmpp-{k}m": DPMSolverMultistep(k) for k in (2, 3)},
+    **{f"unipc-{k}": UniPC(k) for k in (1, 2, 3)},
+    **{f"ipndm-{k}": IPNDM(k) for k in (2, 3, 4)},
+    "ddpm": DDIM(eta=1.0),
+    "euler-maruyama": EulerMaruyama(),
+    **{f"sde-dpmpp-{k}m": DPMSolverMultistep(k, eta=1.0) for k in (2, 3)},
+}
+
+
+def solver_named(name: str) -> Solver:
+    return SOLVERS[check_name("solver", name, SOLVERS)]
