@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fewstep._api import *  # noqa: F403
-    from fewstep.integrations.scheduler import Scheduler as Scheduler
+    from fewstep.scheduler import Scheduler as Scheduler
 
 __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
     """Names load on first use: `--help` needs no SciPy, and only `Scheduler` needs diffusers."""
-    module = "fewstep.integrations.scheduler" if name == "Scheduler" else "fewstep._api"
+    module = "fewstep.scheduler" if name == "Scheduler" else "fewstep._api"
     if name == "_api" or not hasattr(loaded := importlib.import_module(module), name):
         raise AttributeError(f"module 'fewstep' has no attribute {name!r}")
     globals()[name] = getattr(loaded, name)

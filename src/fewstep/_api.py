@@ -1,10 +1,13 @@
 """The public names, apart from `Scheduler`."""
 
 from fewstep.adaptive import Adaptive
+from fewstep.comparison.results import Comparison
 from fewstep.fileformat import load
 from fewstep.fitted import Calibration
 from fewstep.grids import Grid, Karras, Leading, Trailing
 from fewstep.guidance import ClassifierFree, ClassifierGuidance
+from fewstep.integrations.kdiffusion import k_sample
+from fewstep.measuring import calibrate, compare
 from fewstep.model import Model
 from fewstep.plan import Plan
 from fewstep.sampling import Step, invert, plan_for, sample, trajectory
@@ -23,6 +26,7 @@ from fewstep.solvers.classical import IPNDM
 from fewstep.solvers.deis import DEIS
 from fewstep.solvers.multistep import DPMSolverMultistep, UniPC
 from fewstep.solvers.single_step import DDIM, DPMSolver
+from fewstep.solvers.v3 import DPMSolverV3, Statistics
 from fewstep.thresholds import Clip, DynamicThreshold
 
-__all__ = ['Adaptive', 'Calibration', 'ClassifierFree', 'ClassifierGuidance', 'Clip', 'CosineVP', 'CustomSchedule', 'DDIM', 'DEIS', 'DPMSolver', 'DPMSolverMultistep', 'DiscreteVP', 'DynamicThreshold', 'Grid', 'IPNDM', 'Karras', 'Leading', 'LinearVP', 'Model', 'Plan', 'RectifiedFlow', 'SOLVERS', 'Schedule', 'Solver', 'Step', 'Trailing', 'UniPC', 'VE', 'invert', 'load', 'plan_for', 'sample', 'trajectory']
+__all__ = ['Adaptive', 'Calibration', 'ClassifierFree', 'ClassifierGuidance', 'Clip', 'Comparison', 'CosineVP', 'CustomSchedule', 'DDIM', 'DEIS', 'DPMSolver', 'DPMSolverMultistep', 'DPMSolverV3', 'DiscreteVP', 'DynamicThreshold', 'Grid', 'IPNDM', 'Karras', 'Leading', 'LinearVP', 'Model', 'Plan', 'RectifiedFlow', 'SOLVERS', 'Schedule', 'Solver', 'Statistics', 'Step', 'Trailing', 'UniPC', 'VE', 'calibrate', 'compare', 'invert', 'k_sample', 'load', 'plan_for', 'sample', 'trajectory']

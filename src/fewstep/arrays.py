@@ -167,11 +167,11 @@ class Torch(Backend):
         """One pass over memory for each term, and none for a leading weight of 1."""
         slot, weight = terms[0]
         total = slots[slot]
-        borrowed = type(weight) is float and weight == 1.0 and len(terms) > 1
+        borrowed = isinstance(weight, float) and weight == 1.0 and len(terms) > 1
         if not borrowed:
             total = total * weight
         for slot, weight in terms[1:]:
-            if type(weight) is float:
+            if isinstance(weight, float):
                 total = (total.add if borrowed else total.add_)(slots[slot], alpha=weight)
             else:
                 total = (total.addcmul if borrowed else total.addcmul_)(slots[slot], weight)
@@ -194,7 +194,9 @@ class Torch(Backend):
 
     def known_nonfinite(self, x: Array) -> bool:
         torch = self.xp
-        if torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if torch.compiler.is_compiling() or x.is_meta:
+            return False
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
             return False
         return not all(abs(extreme.item()) < float("inf") for extreme in x.detach().aminmax())
 

@@ -1,9 +1,9 @@
 """Frequency bands of a state: a DCT over its last two axes, after a rotation of its channels."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -97,40 +97,50 @@ class Bands:
 
     def offset_state(self, offset: Floats) -> Floats:
         coefficients = self.padded(offset)[None]
-        return np.asarray(Transform(self, NUMPY, coefficients).inverse(coefficients)[0])
+        transform = Transform(self.constants(NUMPY, coefficients), NUMPY)
+        return np.asarray(transform.inverse(coefficients)[0])
+
+    @cached_property
+    def _matrices(self) -> tuple[Floats | None, ...]:
+        from scipy.fft import dct
+
+        rows, columns = (
+            dct(np.eye(size), axis=0, norm="ortho") if size > 1 else None
+            for size in self.layout.canvas[2:]
+        )
+        return self.rotation, rows, None if columns is None else columns.T
+
+    def constants(self, backend: Backend, like: Array) -> "Constants":
+        def bound(matrix: Floats) -> Array:
+            return backend.constant(np.ascontiguousarray(matrix), like)
+
+        forward = tuple(None if m is None else bound(m) for m in self._matrices)
+        inverse = tuple(None if m is None else bound(m.T) for m in self._matrices)
+        return Constants(astuple(self.layout), forward, inverse)
+
+
+class Constants(NamedTuple):
+    """A transform as plain data, which is all that torch.compile can hold as a constant."""
+
+    layout: tuple[Any, ...]
+    forward: tuple[Array, ...]
+    inverse: tuple[Array, ...]
 
 
 class Transform:
     """Orthonormal. Matrix products beat an FFT at these sizes, and every array library has them."""
 
-    def __init__(self, bands: Bands, backend: Backend, like: Array) -> None:
-        from scipy.fft import dct
-
-        self._bands, self._backend = bands, backend
-        self._like = backend.constant(0.0, like)
-        rows, columns = (
-            dct(np.eye(size), axis=0, norm="ortho") if size > 1 else None
-            for size in bands.layout.canvas[2:]
-        )
-        matrices = bands.rotation, rows, None if columns is None else columns.T
-        self._forward = [None if m is None else self._constant(m) for m in matrices]
-        self._inverse = [None if m is None else self._constant(m.T) for m in matrices]
-
-    def _constant(self, values: Floats) -> Array:
-        return self._backend.constant(np.ascontiguousarray(values), self._like)
-
-    def spread(self, weights: Floats) -> Array:
-        """One weight for each band, as an array that multiplies coefficients."""
-        return self._constant(weights[self._bands.labels])
+    def __init__(self, constants: Constants, backend: Backend) -> None:
+        layout, self._forward, self._inverse = constants
+        self._layout, self._backend = Layout(*layout), backend
 
     def forward(self, x: Array) -> Array:
-        return self._apply(self._bands.layout.to_canvas(x, self._backend), self._forward)
+        return self._apply(self._layout.to_canvas(x, self._backend), self._forward)
 
     def inverse(self, coefficients: Array) -> Array:
-        x = self._apply(coefficients, self._inverse)
-        return self._bands.layout.from_canvas(x, self._backend)
+        return self._layout.from_canvas(self._apply(coefficients, self._inverse), self._backend)
 
-    def _apply(self, x: Array, matrices: list[Array]) -> Array:
+    def _apply(self, x: Array, matrices: tuple[Array, ...]) -> Array:
         rotation, rows, columns = matrices
         matmul, shape = self._backend.matmul, x.shape
         if columns is not None:

@@ -3,6 +3,7 @@
 import difflib
 import numbers
 from collections.abc import Collection
+from typing import Any
 
 MAX_NFE = 10_000
 
@@ -23,3 +24,11 @@ def check_count(name: str, value: object, most: int = MAX_NFE, least: int = 1) -
     if not least <= int(value) <= most:
         raise ValueError(f"{name} must be between {least} and {most:,}, not {value}.")
     return int(value)
+
+
+def check_output_shape(output: Any, x: Any) -> None:
+    if output.shape != x.shape:
+        raise ValueError(
+            f"The model returned shape {tuple(output.shape)} for a state of shape "
+            f"{tuple(x.shape)}. They must be equal."
+        )

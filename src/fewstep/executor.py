@@ -1,6 +1,11 @@
 """The one executor. It runs any plan a step at a time, and knows no solver."""
 
+from collections.abc import Callable
+from typing import Any
+
 from fewstep.arrays import Array, Backend
+from fewstep.bands import Transform
+from fewstep.checks import check_output_shape
 from fewstep.plan import START
 from fewstep.program import FILTERED, FRESH, OUTPUT, STATE, Program
 from fewstep.randomness import NoiseSource, Seed
@@ -13,14 +18,15 @@ class Run:
     def __init__(self, program: Program, backend: Backend, limits: Limits) -> None:
         self.program, self.backend = program, backend
         self.threshold, self._final_threshold = limits
+        self._transform = None if program.transform is None else Transform(program.transform, backend)
         self.index = 0
         self._stored: dict[int, Array] = {}
-        self._noise: NoiseSource | None = None
+        self.draw: Callable[[Array, int], Array] | None = None  # fresh noise for a row
 
     def seed(self, seed: Seed, like: Array) -> None:
         """Call before the first step. It costs nothing for a deterministic plan."""
         if self.program.stochastic:
-            self._noise = NoiseSource(seed, self.backend, like)
+            self.draw = NoiseSource(seed, self.backend, like).draw
 
     def data_prediction(self, index: int, x: Array, output: Array) -> Array:
         terms = self.program.instructions[index].data
@@ -30,13 +36,9 @@ class Run:
     def step(self, x: Array, output: Array) -> Array:
         """The next state, from the current one and the model's output on it."""
         index, slots, combine = self.index, self._stored, self.backend.combine
-        instructions, levels, transform, _ = self.program
+        instructions, levels, transform = self.program.instructions, self.program.levels, self._transform
         _, _, store, filtered, update, offset, stochastic, release = instructions[index]
-        if output.shape != x.shape:
-            raise ValueError(
-                f"The model returned shape {tuple(output.shape)} for a state of shape "
-                f"{tuple(x.shape)}. They must be equal."
-            )
+        check_output_shape(output, x)
         output = self.backend.cast(output, x.dtype)
         if self.threshold is not None:
             output = self.data_prediction(index, x, output)
@@ -49,8 +51,8 @@ class Run:
             slots[index] = transform.forward(slots[index])
             slots[FILTERED] = transform.inverse(combine(slots, filtered))
         if stochastic:
-            assert self._noise is not None, "seed() comes before the first step"
-            slots[FRESH] = self._noise.draw(x, index)
+            assert self.draw is not None, "seed() comes before the first step"
+            slots[FRESH] = self.draw(x, index)
         x = combine(slots, update)
         if offset is not None:
             x += offset
@@ -61,3 +63,14 @@ class Run:
             # A last step of higher order extrapolates, and can leave the range.
             return self._final_threshold(x)
         return x
+
+
+def finished(x: Array, dtype: Any, backend: Backend) -> Array:
+    """The result of a run. NaN survives every step, so one look at the end finds it."""
+    x = backend.cast(x, dtype)
+    if backend.known_nonfinite(x):
+        raise FloatingPointError(
+            "The samples hold NaN or infinity: the model returned them, or the input held them. "
+            "Check the prediction target and the schedule, and try the model in float32."
+        )
+    return x

@@ -43,6 +43,7 @@ def save(calibration: Calibration, path: StrPath) -> None:
         {
             "method": calibration.method,
             "shape": calibration.shape,
+            "top": calibration.top,
             "evaluations": calibration.evaluations,
             "threshold": threshold and [type(threshold).__name__, dataclasses.asdict(threshold)],
             "guidance": dict(calibration.guidance),
@@ -131,6 +132,7 @@ def _calibration(description: dict[str, Any], flat: np.ndarray) -> Calibration:
     return Calibration(
         description["method"],
         tuple(description["shape"]),
+        Level(*description["top"]),
         plans,
         scores,
         description["evaluations"],

@@ -3,22 +3,32 @@
 import os
 import secrets
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 StrPath = str | os.PathLike[str]
 
 
-def write_atomically(path: StrPath, content: bytes) -> None:
+@contextmanager
+def replacing(path: StrPath) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole."""
     target = Path(path)
     partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: StrPath, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
 
 
 def check_writable(path: Path) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fewstep.files import StrPath
 from fewstep.plan import Plan
-from fewstep.schedules import Schedule
+from fewstep.schedules import Level, Schedule
 from fewstep.thresholds import Clip, DynamicThreshold, Limits, Threshold
 
 
@@ -27,6 +27,7 @@ class Calibration:
 
     method: str
     shape: tuple[int, ...]
+    top: Level  # of the start noise; a plan's first call may name a lower one
     plans: Mapping[int, Plan]
     scores: Mapping[int, Score]
     evaluations: int  # model calls times samples, spent on making it
@@ -37,7 +38,7 @@ class Calibration:
     def budgets(self) -> list[int]:
         return sorted(self.plans)
 
-    def plan(self, schedule: Schedule, nfe: int | None) -> Plan:
+    def plan_of(self, nfe: int | None) -> Plan:
         if nfe is None and len(self.plans) == 1:
             nfe = self.budgets[0]
         if nfe not in self.plans:
@@ -45,7 +46,10 @@ class Calibration:
                 f"This calibration holds plans for nfe in {self.budgets}, not {nfe}. Use one of "
                 "them, or calibrate again."
             )
-        plan = self.plans[nfe]
+        return self.plans[nfe]
+
+    def plan(self, schedule: Schedule, nfe: int | None) -> Plan:
+        plan = self.plan_of(nfe)
         times, alpha, beta = np.array([row.level for row in plan.rows]).T
         ends = sorted((schedule.t_clean, schedule.t_noise))
         inside = ends[0] <= times.min() and times.max() <= ends[1]
@@ -56,14 +60,16 @@ class Calibration:
             raise ValueError("This calibration uses fractional times, which the schedule forbids.")
         return plan
 
-    def check_use(self, shape: tuple[int, ...], guidance: Mapping[str, Any] | None) -> None:
-        """Weights fitted to one size or guidance can be worse than none at another."""
+    def check_shape(self, shape: tuple[int, ...]) -> None:
         if shape != self.shape:
             raise ValueError(
                 f"This calibration was made for samples of shape {self.shape}, not {shape}. "
                 "Calibrate at this size, or use solver='auto'."
             )
-        if guidance is not None and guidance != self.guidance:
+
+    def check_guidance(self, guidance: Mapping[str, Any]) -> None:
+        """Weights fitted at one scale can be worse than none at another."""
+        if guidance != self.guidance:
             raise ValueError(
                 f"This calibration was made with guidance {dict(self.guidance) or 'off'}, not "
                 f"{dict(guidance) or 'off'}. Calibrate with this guidance, or use solver='auto'."

@@ -19,6 +19,7 @@ class Grid(ABC):
     """Subclasses are frozen dataclasses, so that plans can be cached by grid."""
 
     starts_at_top = True
+    avoids_high_sigma = False  # a noise prediction is not asked for above HIGH_SIGMA
 
     @abstractmethod
     def times(self, schedule: Schedule, top: Level, bottom: Level, steps: int) -> Floats:
@@ -48,8 +49,11 @@ def _shifted(schedule: Schedule, top: Level, bottom: Level, way: Floats, shift: 
     return schedule.time_at(schedule.lam(first + way * (last - first)) - math.log(shift))
 
 
-def _finite_sigma(level: Level) -> float:
-    return level.sigma if level.alpha else HIGH_SIGMA
+def _spacing_top(schedule: Schedule, top: Level, bottom: Level) -> float:
+    """The sigma from which a grid is spaced. The last entries of a cosine table lie so high
+    that spacing from there would waste a third of the calls."""
+    exact = top.alpha and not schedule.discrete
+    return top.sigma if exact else min(top.sigma, max(HIGH_SIGMA, 2 * bottom.sigma))
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,7 @@ class Lambda(_ThroughLowestTime):
     """Equal steps in lambda."""
 
     def between(self, schedule: Schedule, top: Level, bottom: Level, count: int) -> Floats:
-        return schedule.time_at(np.linspace(-math.log(_finite_sigma(top)), bottom.lam, count))
+        return schedule.time_at(np.linspace(-math.log(_spacing_top(schedule, top, bottom)), bottom.lam, count))
 
 
 @dataclass(frozen=True)
@@ -122,29 +126,37 @@ class Karras(_ThroughLowestTime):
             raise ValueError(f"rho must be positive, not {self.rho}.")
 
     def between(self, schedule: Schedule, top: Level, bottom: Level, count: int) -> Floats:
-        ends = np.array([_finite_sigma(top), bottom.sigma]) ** (1 / self.rho)
+        ends = np.array([_spacing_top(schedule, top, bottom), bottom.sigma]) ** (1 / self.rho)
         return schedule.time_at(-self.rho * np.log(np.linspace(ends[0], ends[1], count)))
 
 
 @dataclass(frozen=True)
-class Auto(Grid):
-    """Dense where the data takes shape, around sigma = 2, and ending lower as the budget grows.
+class Bell(Grid):
+    """Dense where the data takes shape, around sigma = 2, and ending lower as the budget grows."""
 
-    A rectified flow keeps its own shifted grid.
-    """
+    avoids_high_sigma = True
 
     def times(self, schedule: Schedule, top: Level, bottom: Level, steps: int) -> Floats:
-        if isinstance(schedule, RectifiedFlow):
-            return Trailing().times(schedule, top, bottom, steps)
         lowest = bottom if bottom.beta else schedule.level(schedule.t_low)
         if lowest.sigma >= top.sigma:
             return np.linspace(top.time, bottom.time, steps + 1)
         centre, sharpness = 2.4, 0.38
-        first, last = expit(sharpness * np.log(np.array([_finite_sigma(top), lowest.sigma]) / centre))
+        first, last = expit(sharpness * np.log(np.array([_spacing_top(schedule, top, lowest), lowest.sigma]) / centre))
         # The step to clean data spans more than the others when calls are few, and less when many.
         closing = 1.0 if bottom.beta else 1.3 * (steps / 10) ** -0.6
         way = np.minimum(np.arange(steps + 1) / (steps - 1 + closing), 1)
         return schedule.time_at(-logit(first + way * (last - first)) / sharpness - math.log(centre))
+
+
+@dataclass(frozen=True)
+class Auto(Grid):
+    """A rectified flow keeps the shifted grid that it was tuned for. Others get the bell."""
+
+    avoids_high_sigma = True
+
+    def times(self, schedule: Schedule, top: Level, bottom: Level, steps: int) -> Floats:
+        grid = Trailing() if isinstance(schedule, RectifiedFlow) else Bell()
+        return grid.times(schedule, top, bottom, steps)
 
 
 GRIDS: dict[str, Grid] = {
@@ -155,6 +167,7 @@ GRIDS: dict[str, Grid] = {
     "quadratic": Quadratic(),
     "lambda": Lambda(),
     "karras": Karras(),
+    "bell": Bell(),
 }
 
 

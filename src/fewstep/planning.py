@@ -2,14 +2,16 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from fewstep.checks import MAX_NFE, check_count
+from fewstep.fileformat import load
 from fewstep.fitted import Calibration
-from fewstep.grids import HIGH_SIGMA, Auto, Grid, grid_named, whole_times
+from fewstep.grids import HIGH_SIGMA, Grid, grid_named, whole_times
 from fewstep.plan import Plan
 from fewstep.schedules import Level, Schedule
 from fewstep.solvers import Solver, solver_named
@@ -32,12 +34,16 @@ def make_plan(
     start: float | None = None,
     end: float | None = None,
     inverse: bool = False,
+    skip: int = 0,
 ) -> Plan:
-    """Cached. With `inverse` the run goes from `end` to `start`, towards noise."""
+    """Cached. With `inverse` the run goes from `end` to `start`, towards noise.
+
+    With `skip`, it leaves out that many calls from the beginning and keeps the times of the rest.
+    """
     if nfe is not None:
         nfe = check_count("nfe", nfe)
     if isinstance(solver, Calibration):
-        if grid is not None or start is not None or end is not None or inverse:
+        if grid is not None or start is not None or end is not None or inverse or skip:
             raise ValueError(
                 "A calibration runs on its own grid, from noise all the way to data. For another "
                 "grid, a part-way start or an inversion, use solver='auto'."
@@ -45,12 +51,19 @@ def make_plan(
         return solver.plan(schedule, nfe)
     start, end = (None if t is None else float(t) for t in (start, end))
     return _closed_form(
-        schedule, predicts, nfe, as_solver(solver), as_grid(grid), start, end, inverse
+        schedule, predicts, nfe, as_solver(solver), as_grid(grid), start, end, inverse, skip
     )
 
 
 def limits(solver: object, threshold: Threshold | None) -> Limits:
     return solver.limits(threshold) if isinstance(solver, Calibration) else (threshold, threshold)
+
+
+def read_solver(setting: Any) -> SolverLike:
+    """A name, or where a command line gives one, the path of a calibration."""
+    is_path = isinstance(setting, os.PathLike) or str(setting).endswith(".safetensors")
+    solver: SolverLike = load(setting) if is_path else setting
+    return solver if isinstance(solver, Calibration) else as_solver(solver)
 
 
 def as_solver(solver: str | Solver) -> Solver:
@@ -80,8 +93,14 @@ def _closed_form(
     start: float | None,
     end: float | None,
     inverse: bool,
+    skip: int,
 ) -> Plan:
-    return trace(schedule, solver, lay_out(schedule, predicts, nfe, solver, grid, start, end, inverse))
+    steps = []
+    for step in _lay_out(schedule, predicts, nfe, solver, grid, start, end, inverse):
+        if skip < len(step) - 1:
+            steps.append(step[max(skip, 0) :])
+        skip -= len(step) - 1
+    return trace(schedule, solver, steps)
 
 
 def trace(schedule: Schedule, solver: Solver, steps: Sequence[Step]) -> Plan:
@@ -89,22 +108,22 @@ def trace(schedule: Schedule, solver: Solver, steps: Sequence[Step]) -> Plan:
     return tape.finish(solver.trace(tape, steps), steps[-1][-1])
 
 
-def lay_out(
+def _lay_out(
     schedule: Schedule,
     predicts: str,
     nfe: int | None,
     solver: Solver,
     grid: Grid | tuple[float, ...],
-    start: float | None = None,
-    end: float | None = None,
-    inverse: bool = False,
+    start: float | None,
+    end: float | None,
+    inverse: bool,
 ) -> list[Step]:
     """Place every model call of a run."""
     if inverse and solver.stochastic:
         raise ValueError("A stochastic solver cannot run towards noise: choose a deterministic one.")
     if isinstance(grid, tuple):
-        if start is not None or end is not None:
-            raise ValueError("A grid of explicit times sets its own start and end.")
+        if start not in (None, grid[0]) or end not in (None, grid[-1]):
+            raise ValueError("With explicit times, start and end can only be the first and last.")
         return _on_explicit_times(schedule, nfe, solver, grid, inverse)
     if nfe is None:
         raise ValueError("Give nfe, the number of model calls, or a grid of explicit times.")
@@ -142,7 +161,7 @@ def _highest_level(schedule: Schedule, predicts: str, grid: Grid) -> Level:
     if sees_data_in_pure_noise(predicts) or top.sigma <= HIGH_SIGMA:
         return top
     # Errors in a noise prediction reach the data multiplied by sigma.
-    if isinstance(grid, Auto) or not (top.alpha or schedule.discrete):
+    if grid.avoids_high_sigma or not (top.alpha or schedule.discrete):
         time = float(schedule.time_at(-np.log(HIGH_SIGMA)))
         return schedule.level(np.floor(time) if schedule.discrete else time)
     return top if top.alpha else schedule.level(schedule.t_noise - 1)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fewstep.arrays import Array, Backend, Terms
-from fewstep.bands import Transform
+from fewstep.bands import Constants
 from fewstep.plan import START, Plan, Weight
 from fewstep.schedules import Level, Schedule
 from fewstep.tape import add_weights
@@ -27,9 +27,11 @@ class Instruction(NamedTuple):
 
 
 class Program(NamedTuple):
+    """Plain data throughout, so that torch.compile can hold it as a constant."""
+
     instructions: tuple[Instruction, ...]
     levels: tuple[Level, ...]
-    transform: Transform | None
+    transform: Constants | None
     stochastic: bool
 
 
@@ -52,7 +54,7 @@ def _lower(
         # A leading weight of 1 costs nothing.
         return tuple(sorted(terms, key=lambda term: type(term[1]) is not float or term[1] != 1.0))
 
-    transform = plan.bands and Transform(plan.bands, backend, like)
+    bands = plan.bands
     last_read = {source: i for i, row in enumerate(plan.rows) for source, _ in row.history}
     scales: dict[int, Weight] = {START: 1.0}
     instructions = []
@@ -66,7 +68,7 @@ def _lower(
             *({STATE: w * p[0], OUTPUT: w * p[1]} for w, p in zip(row.mix, (data, noise), strict=True))
         )
         history, update, store = dict(row.history), _merge({STATE: row.state}), {}
-        if transform or last_read.get(index, index) > index:
+        if bands or last_read.get(index, index) > index:
             # Stored up to a factor, which the rows that read it apply.
             scales[index] = prediction[OUTPUT] if np.ndim(prediction[OUTPUT]) == 0 else 1.0
             store = {slot: w / scales[index] for slot, w in prediction.items()}
@@ -74,21 +76,22 @@ def _lower(
             newest = history.pop(index)
             update = _merge(update, {slot: newest * w for slot, w in prediction.items()})
         read = {source: w * scales[source] for source, w in history.items()}
-        filtered = transform and tuple((source, transform.spread(w)) for source, w in read.items())
-        update = _merge(update, {FILTERED: 1.0} if transform else read, {FRESH: row.fresh})
-        offset = plan.bands.offset_state(row.offset) if plan.bands else row.offset
+        filtered = bands and {source: w[bands.labels] for source, w in read.items()}
+        update = _merge(update, {FILTERED: 1.0} if bands else read, {FRESH: row.fresh})
+        offset = bands.offset_state(row.offset) if bands else row.offset
         instructions.append(
             Instruction(
                 target,
                 bind(to_data),
                 bind(store),
-                filtered or (),
+                bind(filtered or {}),
                 bind(update or {STATE: 0.0}),
                 None if offset is None else _constant(offset, backend, like),
                 bool(row.fresh),
                 tuple(source for source in read if last_read[source] == index),
             )
         )
+    transform = bands and bands.constants(backend, like)
     return Program(tuple(instructions), tuple(plan.levels), transform, plan.stochastic)
 
 

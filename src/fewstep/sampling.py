@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from fewstep.adaptive import Adaptive
 from fewstep.arrays import Array, Backend, backend_of, constant_when_compiled
 from fewstep.checks import MAX_NFE, check_count, check_name
-from fewstep.executor import Run
+from fewstep.executor import Run, finished
 from fewstep.fitted import Calibration
 from fewstep.grids import Auto
 from fewstep.model import Model
@@ -63,15 +63,16 @@ def sample(
             if grid is not None:
                 raise ValueError("The adaptive solver chooses its own steps, and takes no grid.")
             x = _adaptive(model, x, noise.dtype, nfe, solver, cond, start, end, callback, progress)
-            return _finished(x, noise, backend)
+            return finished(x, noise.dtype, backend)
         if isinstance(solver, Calibration):
-            solver.check_use(tuple(x.shape[1:]), model.guidance.settings() if model.guidance else {})
+            solver.check_shape(tuple(x.shape[1:]))
+            solver.check_guidance(model.guidance.settings() if model.guidance else {})
         run = _begin(model, x, backend, nfe, solver, grid, start, end, False)
         run.seed(seed, x)
         if start is None:
             x = _scaled(x, model.schedule.prior_scale(run.program.levels[0]))
         x = _finish_run(model, run, x, noise.dtype, cond, callback, progress)
-        return _finished(x, noise, backend)
+        return finished(x, noise.dtype, backend)
 
 
 def invert(
@@ -100,7 +101,7 @@ def invert(
         x = _finish_run(model, run, x, data.dtype, cond, callback, progress)
         if until is None:
             x = _scaled(x, 1 / model.schedule.prior_scale(levels[-1]))
-        return _finished(x, data, backend)
+        return finished(x, data.dtype, backend)
 
 
 def trajectory(model: Model, noise: Array, nfe: int | None = None, **options: Any) -> list[Step]:
@@ -227,14 +228,3 @@ def _shown(steps: Iterable[Any], progress: bool) -> Iterable[Any]:
     from tqdm.auto import tqdm
 
     return tqdm(steps, desc="sampling", unit="step", leave=False)
-
-
-def _finished(x: Array, like: Array, backend: Backend) -> Array:
-    # NaN survives every step, so one look after the loop finds it without a sync inside.
-    x = backend.cast(x, like.dtype)
-    if backend.known_nonfinite(x):
-        raise FloatingPointError(
-            "The samples hold NaN or infinity: the model returned them, or the input held them. "
-            "Check `predicts` and the schedule, and try the model in float32."
-        )
-    return x

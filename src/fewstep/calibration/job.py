@@ -1,0 +1,62 @@
+"""What every stage of a calibration shares."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fewstep.metrics import sample_errors
+from fewstep.plan import Plan
+from fewstep.processes import Processes
+from fewstep.schedules import Floats
+from fewstep.store import Arrays, Store
+from fewstep.subject import Subject
+
+DIVERGED = 1e30
+
+
+@dataclass
+class Job:
+    subject: Subject
+    store: Store
+    processes: Processes
+    bar: Any  # a tqdm bar that counts evaluations
+    seeds: range  # of the samples that are fitted
+    evaluations: int = 0  # of this process, work that was resumed included
+
+    def batches(self, seeds: range) -> list[range]:
+        """This process's share. The batches are the same however many processes there are."""
+        return list(self.processes.share(self.subject.batches(seeds)))
+
+    def spend(self, evaluations: int) -> None:
+        self.evaluations += evaluations
+        self.bar.update(evaluations * self.processes.count)
+
+    def piece(self, name: str, cost: int, compute: Callable[[], Arrays]) -> Arrays:
+        """One process's own piece of work. `compute` calls `spend` as it goes."""
+        if self.store.has(name):
+            self.spend(cost)
+        return self.store.fetch(name, compute)
+
+    def joint_piece(self, name: str, cost: int, compute: Callable[[], Arrays]) -> Arrays:
+        """A piece that the processes compute together, so all resume it or none does."""
+        if all(self.processes.gather(self.store.has(name))):
+            return self.piece(name, cost, compute)
+        arrays = compute()
+        self.store.put(name, arrays)
+        return arrays
+
+    def solve(self, plan: Plan, seeds: range) -> np.ndarray:
+        result = self.subject.solve(plan, seeds)
+        self.spend(plan.nfe * len(seeds))
+        return result
+
+    def errors(self, plan: Plan, seeds: range, converged: np.ndarray) -> Floats:
+        """Of a plan on trial. One that diverges has lost, and does not end the calibration."""
+        self.spend(plan.nfe * len(seeds))
+        with np.errstate(all="ignore"), contextlib.suppress(FloatingPointError):
+            errors = sample_errors(self.subject.solve(plan, seeds), converged)
+            return np.where(errors < DIVERGED, errors, DIVERGED)
+        return np.full(len(seeds), DIVERGED)

@@ -1,0 +1,78 @@
+"""States as flat rows of coefficients sorted by band, and the sums that a fit needs of them."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from fewstep.arrays import NUMPY
+from fewstep.bands import MOST_ROTATED, Bands, Layout, Transform
+from fewstep.processes import Processes
+from fewstep.schedules import Floats
+
+
+def principal_bands(layout: Layout, samples: Sequence[np.ndarray], processes: Processes) -> Bands:
+    channels = layout.canvas[0]
+    if not 1 < channels <= MOST_ROTATED:
+        return Bands(layout, None)
+    rows = [np.moveaxis(layout.to_canvas(x, NUMPY), 1, 0).reshape(channels, -1) for x in samples]
+    axes = np.linalg.eigh(processes.total([r.astype(np.float64) @ r.T for r in rows]))[1].T[::-1]
+    # Fix each axis's sign, and its rounding to what the file will hold.
+    signs = np.sign(np.take_along_axis(axes, abs(axes).argmax(1)[:, None], 1))
+    return Bands(layout, (axes * signs).astype(np.float32).astype(np.float64))
+
+
+class Space:
+    def __init__(self, bands: Bands, processes: Processes) -> None:
+        self.bands, self.processes = bands, processes
+        self._transform = Transform(bands.constants(NUMPY, np.zeros(0, np.float32)), NUMPY)
+        canvas = bands.layout.canvas
+        labels = np.broadcast_to(bands.labels, canvas).ravel()
+        self._order = np.argsort(labels, kind="stable")
+        self._back = np.argsort(self._order)
+        self.labels = labels[self._order]
+        self.sizes = np.bincount(labels)
+        self._spans = list(itertools.pairwise([0, *np.cumsum(self.sizes)]))
+        # The columns that offsets cover: one row for each frame, all sharing their values.
+        channels, _, height, width = bands.offset_shape
+        block = self._back.reshape(canvas)[:channels, :, :height, :width]
+        self.low = np.moveaxis(block, 1, 0).reshape(canvas[1], -1)
+
+    def forward(self, x: np.ndarray) -> np.ndarray:
+        return self._transform.forward(x).reshape(len(x), -1).take(self._order, axis=1)
+
+    def inverse(self, rows: np.ndarray) -> np.ndarray:
+        coefficients = rows.take(self._back, axis=1).reshape(-1, *self.bands.layout.canvas)
+        return np.asarray(self._transform.inverse(coefficients))
+
+    def band_sums(self, rows: np.ndarray) -> Floats:
+        return np.bincount(self.labels, rows.sum(0, dtype=np.float64))
+
+    def means(self, stacks: Sequence[np.ndarray], weights: Sequence[Floats]) -> Floats:
+        """Of each array in a stack, over its samples, in the columns that offsets cover."""
+        pairs = zip(stacks, weights, strict=True)
+        sums = [np.einsum("n,knfc->kc", w, stack[:, :, self.low]) for stack, w in pairs]
+        count = self.processes.total([w.sum() for w in weights]) * len(self.low)
+        return self.processes.total(sums) / count
+
+    def gram(
+        self, stacks: Sequence[np.ndarray], weights: Sequence[Floats], means: Floats | None = None
+    ) -> Floats:
+        """Inner products between the arrays of a stack in each band, summed over samples.
+
+        Each stack is (arrays, samples, coefficients). Sums are in float64, as successive
+        predictions are nearly collinear and the fit lives on their differences.
+        """
+        parts = []
+        for stack, weight in zip(stacks, weights, strict=True):
+            centre = np.zeros((len(stack), 1, stack.shape[2]))
+            if means is not None:
+                centre[:, 0, self.low] = means[:, None]
+            blocks = []
+            for start, stop in self._spans:
+                block = stack[:, :, start:stop] - centre[:, :, start:stop]
+                block *= np.sqrt(weight)[:, None]
+                flat = block.reshape(len(stack), -1)
+                blocks.append(flat @ flat.T)
+            parts.append(np.stack(blocks))
+        return self.processes.total(parts)

@@ -1,0 +1,1 @@
+"""Adapters to other libraries. They translate conventions, and hold no solver mathematics."""

@@ -1,0 +1,86 @@
+"""Samplers with k-diffusion's signature, as ComfyUI and its kin call them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tqdm.auto import trange
+
+from fewstep.arrays import TORCH, Array
+from fewstep.executor import Run, finished
+from fewstep.fitted import Calibration
+from fewstep.plan import Plan
+from fewstep.planning import SolverLike, limits, make_plan
+from fewstep.program import lower
+from fewstep.randomness import Seed
+from fewstep.schedules import VE, RectifiedFlow, Schedule
+
+
+def k_sample(
+    model: Callable[..., Array],
+    x: Array,
+    sigmas: Array,
+    extra_args: dict[str, Any] | None = None,
+    callback: Callable[[dict[str, Any]], object] | None = None,
+    disable: bool | None = None,
+    *,
+    solver: SolverLike = "auto",
+    flow: bool | None = None,
+    seed: Seed = None,
+    noise_sampler: Callable[[Array, Array], Array] | None = None,
+) -> Array:
+    """`model(x, sigma, **extra_args)` returns the denoised x; `sigmas` are the step boundaries.
+
+    Set `flow` if x = (1 - sigma) x0 + sigma eps. Deterministic solvers are right either way, as
+    the ODE is the same. A calibration takes only its budget from `sigmas`.
+    """
+    boundaries, dtype, state = [float(s) for s in sigmas.tolist()], x.dtype, TORCH.widen(x)
+    if len(boundaries) < 2:
+        return x
+    if isinstance(solver, Calibration):
+        solver.check_shape(tuple(x.shape[1:]))
+        plan, flow = _calibrated(solver, boundaries)
+        start = plan.levels[0] if solver.top.alpha == 1 else solver.top  # EDM scales its noise
+        state = state * (start.beta / boundaries[0])
+    schedule: Schedule = RectifiedFlow() if flow else VE(max(boundaries), max(boundaries))
+    if not isinstance(solver, Calibration):
+        plan = make_plan(schedule, "data", None, solver, boundaries)
+    if plan.stochastic and flow is None and boundaries[0] <= 1:
+        raise ValueError(
+            "Sigmas that start at 1 or below may be a flow's, which needs other noise from a "
+            "stochastic solver. Say flow=True or flow=False."
+        )
+    bounds = limits(solver, None)
+    run = Run(lower(plan, schedule, "data", bounds[0] is not None, TORCH, state), TORCH, bounds)
+    run.seed(seed, state)
+    if noise_sampler is not None:
+        run.draw = lambda like, i: noise_sampler(sigmas[i], sigmas[i + 1])
+    # The callback fires once a step, on the last call at the step's first time.
+    times = [row.level.time for row in plan.rows]
+    starts = times if isinstance(solver, Calibration) else boundaries[:-1]
+    last_call = {time: call for call, time in enumerate(times)}
+    step_of = {last_call[time]: step for step, time in enumerate(starts)}
+    with TORCH.gradients(False):
+        for index in trange(plan.nfe, disable=disable):
+            level = plan.rows[index].level
+            unscaled = flow or level.alpha == 1
+            given = TORCH.cast(state if unscaled else state / level.alpha, dtype)
+            sigma = TORCH.times(level.beta if unscaled else level.sigma, state)
+            denoised = model(given, sigma, **(extra_args or {}))
+            if callback is not None and index in step_of:
+                where = {"i": step_of[index], "sigma": sigma[0], "sigma_hat": sigma[0]}
+                callback({"x": given, "denoised": denoised, **where})
+            state = run.step(state, denoised)
+    return finished(state, dtype, TORCH)
+
+
+def _calibrated(calibration: Calibration, boundaries: list[float]) -> tuple[Plan, bool]:
+    plan = calibration.plan_of(len(boundaries) - 1)
+    top = calibration.top
+    flow = not top.alpha and all(abs(e.alpha + e.beta - 1) < 1e-9 for e in plan.levels)
+    needed = 1.0 if flow else top.sigma
+    if boundaries[-1] or boundaries[0] < 0.99 * needed or (flow and boundaries[0] > 1):
+        raise ValueError(
+            f"This calibration runs from pure noise (sigma {needed:.4g}) to 0, but the sigmas run "
+            f"from {boundaries[0]:.4g} to {boundaries[-1]:.4g}. Use solver='auto' for those."
+        )
+    return plan, flow

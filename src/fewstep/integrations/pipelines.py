@@ -1,0 +1,82 @@
+"""Calling any diffusers pipeline on a batch of seeds."""
+
+import copy
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fewstep.conditions import count_conditions, digest, picked
+from fewstep.integrations.caller import guidance_settings
+
+
+class PipelineCall:
+    """A pipeline with its arguments. Seed s draws its noise from s, and takes condition s % n.
+
+    `prompts` are texts, or labels for a class-conditional pipeline. `cond` holds any other
+    arguments that have an entry for each sample, such as `prompt_embeds`.
+    """
+
+    def __init__(
+        self,
+        pipe: Any,
+        prompts: Sequence[Any] | None = None,
+        cond: Mapping[str, Any] | None = None,
+        **arguments: Any,
+    ) -> None:
+        self.pipe, self.arguments = pipe, arguments
+        name, self._parameters = type(pipe).__name__, inspect.signature(pipe.__call__).parameters
+        self.cond = dict(cond or {})
+        prompts = arguments.pop("prompt", prompts)
+        if prompts is not None:
+            prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+            if "class_labels" in self._parameters:
+                self.cond["class_labels"] = [_label(pipe, prompt) for prompt in prompts]
+            else:
+                self.cond["prompt"] = prompts
+        if isinstance(arguments.get("negative_prompt"), str) and self.cond:
+            negative = arguments.pop("negative_prompt")
+            self.cond["negative_prompt"] = [negative] * count_conditions(self.cond)
+        for key in (*arguments, *self.cond):
+            if key not in self._parameters:
+                raise ValueError(f"{name} takes no {key}.")
+            if key in ("generator", "num_inference_steps", "latents", "num_images_per_prompt"):
+                raise ValueError(f"fewstep sets {key} itself: leave it out.")
+        if not self.cond and "batch_size" not in self._parameters:
+            raise ValueError(f"{name} needs prompts.")
+        for key, parameter in self._parameters.items():
+            required = parameter.default is parameter.empty and parameter.kind < parameter.VAR_POSITIONAL
+            if required and key not in (*arguments, *self.cond):
+                raise ValueError(f"{name} needs {key}.")
+        self.conditions = count_conditions(self.cond or None)
+
+    @property
+    def guidance(self) -> dict[str, Any]:
+        defaults = {name: parameter.default for name, parameter in self._parameters.items()}
+        return guidance_settings(defaults | self.arguments)
+
+    def describe(self) -> str:
+        return repr((type(self.pipe).__name__, digest(self.cond), digest(self.arguments)))
+
+    def __call__(self, scheduler: Any, nfe: int, seeds: Sequence[int]) -> np.ndarray:
+        """The decoded samples. A shallow copy runs, so the user's pipeline is never changed."""
+        shell = copy.copy(self.pipe)
+        shell.scheduler = scheduler
+        shell.set_progress_bar_config(disable=True)
+        arguments = self.arguments | picked(self.cond, [seed % self.conditions for seed in seeds])
+        if not self.cond:
+            arguments["batch_size"] = len(seeds)
+        if "output_type" in self._parameters:
+            arguments["output_type"] = "np"
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        return np.asarray(shell(num_inference_steps=nfe, generator=generators, **arguments)[0])
+
+
+def _label(pipe: Any, prompt: Any) -> int:
+    if isinstance(prompt, str) and not prompt.isdecimal():
+        if prompt not in pipe.labels:
+            raise ValueError(f"This pipeline takes class numbers or names, and has no {prompt!r}.")
+        return int(pipe.labels[prompt])
+    return int(prompt)

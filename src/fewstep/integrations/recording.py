@@ -1,0 +1,186 @@
+"""A pipeline as a black box: it runs with a scheduler that hands each call over to us."""
+
+import copy
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+import torch
+
+from fewstep.arrays import TORCH
+from fewstep.bands import Layout
+from fewstep.checks import check_count
+from fewstep.integrations.pipelines import PipelineCall
+from fewstep.integrations.source import diffusers_class
+from fewstep.integrations.timeline import Request, is_plain_count, timeline_at
+from fewstep.scheduler import Scheduler, without_variance
+from fewstep.schedules import Level
+from fewstep.subject import Calls, Subject
+
+Exchange = Callable[[torch.Tensor, torch.Tensor], np.ndarray]  # (state, output) -> next state
+
+
+class _Stop(BaseException):
+    """Leaves the pipeline before it decodes. Its own `except Exception` must not catch this."""
+
+
+class _Recorder(Scheduler):
+    levels: Sequence[Level]
+    exchange: Exchange
+    mu: float | None = None
+
+    def set_timesteps(
+        self,
+        num_inference_steps: int | None = None,
+        device: Any = None,
+        timesteps: Any = None,
+        sigmas: Any = None,
+        mu: float | None = None,
+    ) -> None:
+        if timesteps is not None or not (sigmas is None or is_plain_count(sigmas)):
+            raise ValueError("This pipeline sets its own timesteps, so fewstep cannot choose them.")
+        self.mu, levels = mu, [*self.levels, self.source.schedule().clean]
+        self._use(timeline_at(self.source, levels, device, Request(None, None, None, mu)))
+
+    def set_begin_index(self, begin_index: int = 0) -> None:
+        if begin_index:
+            raise ValueError("This pipeline starts part-way. Use the one that starts from noise.")
+
+    def step(self, model_output: Any, timestep: Any, sample: Any, **options: Any) -> Any:  # type: ignore[override]
+        after = self.exchange(sample, without_variance(model_output, sample))
+        # DiT steps its unconditional copy of the batch too.
+        after = np.concatenate([after] * (len(sample) // len(after)))
+        state = torch.from_numpy(after).to(sample.device, model_output.dtype)
+        return _Stepped((state, state))
+
+
+class _Stepped(tuple[torch.Tensor, torch.Tensor]):
+    @property
+    def prev_sample(self) -> torch.Tensor:
+        return self[0]
+
+
+def _to_numpy(x: torch.Tensor, batch: int) -> np.ndarray:
+    return TORCH.to_numpy(x[:batch].float()).copy()
+
+
+class PipelineSubject(Subject):
+    def __init__(self, pipe: Any, batch_size: int | None = None, **inputs: Any) -> None:
+        self.call = PipelineCall(pipe, **inputs)
+        self._config = Scheduler.from_config(pipe.scheduler.config, solver="auto").config
+        source = Scheduler(**self._config).source
+        self.schedule, self.predicts = source.schedule(), source.predicts
+        self.threshold, self.guidance = source.threshold, self.call.guidance
+        self.conditions = self.call.conditions
+        # One call shows the shape of the latents, and the shift that goes with it.
+        recorder = self._recorder(self.plan(1).levels[:1])
+        with closing(self._exchanges(recorder, range(1))) as exchanges:
+            shape = next(exchanges)[0].shape[1:]
+        self.schedule, self._layout = source.schedule(recorder.mu), self._find_layout(shape)
+        if batch_size is None:
+            batch_size = int(np.clip(50_000 // np.prod(shape), 1, 16))
+        self.batch_size = check_count("batch_size", batch_size, 2**20)
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout
+
+    def _find_layout(self, shape: tuple[int, ...]) -> Layout:
+        pipe = self.call.pipe
+        if len(shape) != 2 or not hasattr(pipe, "_pack_latents"):
+            return Layout.of(shape)
+        scale = getattr(pipe, "vae_scale_factor", 1)
+        default = getattr(pipe, "default_sample_size", 0) * scale
+        sides = [self.call.arguments.get(side) or default for side in ("height", "width")]
+        rows, columns = (side // (2 * scale) for side in sides)
+        if rows * columns == shape[0] and shape[1] % 4 == 0:
+            return Layout.packed(shape, rows, columns)
+        return Layout.of(shape, channel_axis=-1)
+
+    def describe(self) -> str:
+        dtype = self.call.pipe.dtype
+        return repr((self.call.describe(), self.schedule, self.predicts, self.threshold, dtype))
+
+    def _recorder(self, levels: Sequence[Level]) -> _Recorder:
+        recorder = _Recorder(**self._config)
+        recorder.levels = levels
+        return recorder
+
+    def _calls(self, levels: Sequence[Level], seeds: Sequence[int]) -> Calls:
+        with closing(self._exchanges(self._recorder(levels), seeds)) as exchanges:
+            x, output = next(exchanges)
+            for index, level in enumerate(levels):
+                sent = yield x, self.to_data(x, output, level)
+                if index + 1 < len(levels):
+                    x, output = exchanges.send(sent)
+
+    def _exchanges(self, recorder: _Recorder, seeds: Sequence[int]) -> Calls:
+        """The pipeline owns its loop, but a fit needs every batch to pause at the same step. So
+        each runs in a thread of its own, and only one thread is ever awake."""
+        states: SimpleQueue[np.ndarray | None] = SimpleQueue()
+        results: SimpleQueue[Any] = SimpleQueue()
+
+        def exchange(x: torch.Tensor, output: torch.Tensor) -> np.ndarray:
+            results.put((_to_numpy(x, len(seeds)), _to_numpy(output, len(seeds))))
+            if (after := states.get()) is None:
+                raise _Stop
+            return after
+
+        def work() -> None:
+            try:
+                self.call(recorder, len(recorder.levels), seeds)
+                results.put(ValueError("The pipeline made fewer steps than it was asked for."))
+            except BaseException as error:  # raised again in the caller's thread
+                results.put(error)
+
+        recorder.exchange = exchange
+        thread = threading.Thread(target=work, daemon=True)
+        thread.start()
+        try:
+            while not isinstance(result := results.get(), BaseException):
+                states.put((yield result))
+            raise result
+        finally:
+            states.put(None)
+            thread.join()
+
+    def pictures(self, samples: np.ndarray, seeds: Sequence[int]) -> np.ndarray | None:
+        """Decoded by the pipeline itself, in a run whose only step returns them."""
+        recorder = self._recorder(self.plan(1).levels[:1])
+        recorder.exchange = lambda x, output: samples
+        decoded = self.call(recorder, 1, seeds)
+        decoded = decoded[:, decoded.shape[1] // 2] if decoded.ndim == 5 else decoded
+        return decoded if decoded.ndim == 4 else None
+
+    def caption(self, seed: int) -> str:
+        prompts = self.call.cond.get("prompt")
+        return str(prompts[seed % self.conditions]) if prompts else super().caption(seed)
+
+    def stock_scheduler(self) -> Any:
+        scheduler = self.call.pipe.scheduler
+        if not isinstance(scheduler, Scheduler):
+            return scheduler
+        return diffusers_class(self._config["_source_class"]).from_config(self._config)
+
+    def solve_with(self, scheduler: Any, steps: int, seeds: Sequence[int]) -> tuple[np.ndarray, int]:
+        scheduler = copy.deepcopy(scheduler)
+        step, calls = scheduler.step, itertools.count(1)
+
+        @functools.wraps(step)  # pipelines read its signature
+        def watched(*arguments: Any, **options: Any) -> Any:
+            output = step(*arguments, **options)
+            if next(calls) == len(scheduler.timesteps):
+                raise _Stop(output[0])
+            return output
+
+        scheduler.step = watched
+        try:
+            self.call(scheduler, steps, seeds)
+        except _Stop as stop:
+            return _to_numpy(stop.args[0], len(seeds)), len(scheduler.timesteps)
+        raise ValueError("The pipeline stopped before its scheduler's last timestep.")

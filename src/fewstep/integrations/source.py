@@ -1,0 +1,132 @@
+"""What a diffusers scheduler config says about its model."""
+
+import functools
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import diffusers
+import numpy as np
+
+from fewstep.grids import Grid
+from fewstep.schedules import DiscreteVP, Floats, Level, RectifiedFlow, Schedule
+from fewstep.thresholds import Clip, DynamicThreshold
+
+FLOW_CLASSES = ("FlowMatchEulerDiscreteScheduler", "FlowMatchHeunDiscreteScheduler")
+BETA_CLASSES = tuple(
+    f"{name}Scheduler"
+    for name in (
+        *("DDPM", "DDPMParallel", "DDIM", "DDIMParallel", "PNDM", "LMSDiscrete", "HeunDiscrete"),
+        *("EulerDiscrete", "EulerAncestralDiscrete", "KDPM2Discrete", "KDPM2AncestralDiscrete"),
+        *("DPMSolverMultistep", "DPMSolverSinglestep", "DPMSolverSDE", "DEISMultistep"),
+        *("UniPCMultistep", "SASolver"),
+    )
+)
+TARGETS = {"epsilon": "noise", "sample": "data", "v_prediction": "v"}
+REFUSED_SETTINGS = {"stochastic_sampling": True, "timestep_type": "continuous"}
+
+
+def diffusers_class(name: str) -> Any:
+    return getattr(diffusers, name)
+
+
+@functools.cache
+def _defaults(name: str) -> dict[str, Any]:
+    parameters = inspect.signature(diffusers_class(name).__init__).parameters.values()
+    return {p.name: p.default for p in parameters if p.default is not p.empty}
+
+
+def source_class(config: Mapping[str, Any]) -> str:
+    """Only a config read from a file names its class. Others are known by their keys."""
+    name = config.get("_class_name")
+    if name == "Scheduler":
+        name = config.get("_source_class")
+    if name is None:
+        defaulted = set(config.get("_use_default_values", ()))
+        known = [*BETA_CLASSES, *FLOW_CLASSES]
+        known += [n for n in dir(diffusers) if n.endswith("Scheduler") and n not in known]
+        matches = [n for n in known if _defaults(n) and defaulted <= _defaults(n).keys() <= set(config)]
+        name = max(matches, key=lambda n: len(_defaults(n)), default=None)
+        if name and name not in BETA_CLASSES + FLOW_CLASSES:  # some share all their keys
+            name = " or ".join(n for n in matches if _defaults(n).keys() == _defaults(name).keys())
+    if name is None:
+        raise ValueError(
+            "This config is not that of a diffusers scheduler. Pass pipe.scheduler.config, or "
+            "name the class under '_class_name'."
+        )
+    if name not in BETA_CLASSES + FLOW_CLASSES:
+        raise ValueError(
+            f"fewstep cannot stand in for {name}. It serves models trained on a table of betas or "
+            "as a rectified flow; distilled, consistency and EDM-scaled schedulers are not those."
+        )
+    return str(name)
+
+
+def with_defaults(config: Mapping[str, Any], name: str) -> dict[str, Any]:
+    return {**_defaults(name), **{k: v for k, v in config.items() if k != "_use_default_values"}}
+
+
+@dataclass(frozen=True)
+class StockFlowGrid(Grid):
+    """The model's own spacing, by diffusers' own code, shifted once."""
+
+    settings: tuple[tuple[str, Any], ...]
+    mu: float | None
+
+    def shifted(self, sigmas: Sequence[float] | Floats) -> Floats:
+        stock = diffusers_class(FLOW_CLASSES[0])(**dict(self.settings))
+        if len(sigmas) == 1:  # stretching one sigma to a terminal value divides by zero
+            stock.register_to_config(shift_terminal=None)
+        stock.set_timesteps(sigmas=list(sigmas), mu=self.mu)
+        return np.array(stock.sigmas.tolist())
+
+    def times(self, schedule: Schedule, top: Level, bottom: Level, steps: int) -> Floats:
+        return self.shifted(np.linspace(1, 1 / steps, steps))
+
+
+class Source:
+    """Only the settings that the source class itself reads count: a config also carries along
+    those of the schedulers that it was converted from."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        name = source_class(config)
+        own = {key: config.get(key, default) for key, default in _defaults(name).items()}
+        for key, value in REFUSED_SETTINGS.items():
+            if own.get(key) == value:
+                raise ValueError(f"fewstep cannot stand in for {name} with {key}={value!r}.")
+        self.flow = name in FLOW_CLASSES or bool(own.get("use_flow_sigmas"))
+        self.time_scale = float(own["num_train_timesteps"]) if self.flow else 1.0
+        self.steps_offset: int = own.get("steps_offset", 0)
+        targets = {"flow_prediction": "velocity"} if self.flow else TARGETS
+        target = own.get("prediction_type", "flow_prediction")
+        if target not in targets:
+            raise ValueError(f"fewstep cannot read prediction_type={target!r} in this {name}.")
+        self.predicts = targets[target]
+        self.threshold: Clip | DynamicThreshold | None = None
+        if own.get("thresholding"):
+            quantile, largest = own["dynamic_thresholding_ratio"], own["sample_max_value"]
+            self.threshold = DynamicThreshold(quantile, largest)
+        elif own.get("clip_sample"):
+            self.threshold = Clip(own.get("clip_sample_range", 1.0))
+        if self.flow:
+            shared = _defaults(FLOW_CLASSES[0])
+            self._flow = {**shared, **{key: own[key] for key in shared if key in own}}
+            self._flow["shift"] = own.get("shift", own.get("flow_shift"))
+        else:
+            self.betas = diffusers_class(name)(**own).betas
+            self._table = DiscreteVP(self.betas, integer=config.get("integer"))
+
+    def schedule(self, mu: float | None = None) -> Schedule:
+        if not self.flow:
+            return self._table
+        shift = self._flow["shift"]
+        if self._flow["use_dynamic_shifting"] and mu is not None:
+            shift = math.exp(mu) if self._flow["time_shift_type"] == "exponential" else mu
+        return RectifiedFlow(shift, noise_to_data=self._flow["invert_sigmas"])
+
+    def flow_grid(self, mu: float | None) -> StockFlowGrid:
+        if self._flow["use_dynamic_shifting"] and mu is None:
+            raise ValueError("This config shifts by resolution, so set_timesteps needs mu.")
+        return StockFlowGrid(tuple(self._flow.items()), mu)

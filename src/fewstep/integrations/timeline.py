@@ -1,0 +1,109 @@
+"""From the arguments of `set_timesteps` to the times of a run."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from fewstep.checks import check_count
+from fewstep.fitted import Calibration
+from fewstep.grids import Auto, Leading, Trailing, Uniform
+from fewstep.integrations.source import Source
+from fewstep.plan import Plan
+from fewstep.planning import GridLike, SolverLike, as_grid, make_plan
+from fewstep.schedules import Level, Schedule
+
+
+class Request(NamedTuple):
+    """The arguments of `set_timesteps`."""
+
+    steps: int | None
+    timesteps: tuple[float, ...] | None
+    sigmas: tuple[float, ...] | None
+    mu: float | None
+
+
+class Timeline(NamedTuple):
+    """One entry of `timesteps` for each model call. Plain data, like a `Program`."""
+
+    request: tuple[Any, ...]
+    labels: tuple[float, ...]  # what the network is told, in training units
+    timesteps: torch.Tensor
+    sigmas: torch.Tensor
+
+
+def timeline_at(source: Source, levels: Sequence[Level], device: Any, request: Request) -> Timeline:
+    labels = tuple(level.time * source.time_scale for level in levels[:-1])
+    if request.timesteps and request.sigmas:  # CogView4 names its times apart from their noise
+        if len(request.timesteps) != len(labels):
+            raise ValueError("With both timesteps and sigmas, a solver must make one call for each.")
+        labels = request.timesteps
+    whole = not source.flow and all(label.is_integer() for label in labels)
+    timesteps = torch.tensor(labels, dtype=torch.int64 if whole else torch.float32, device=device)
+    # diffusers also puts a finite number where sigma is infinite.
+    sigmas = [level.time if source.flow else min(level.sigma, 2.0**16) for level in levels]
+    return Timeline(tuple(request), labels, timesteps, torch.tensor(sigmas))
+
+
+def read_request(count: int | None, timesteps: Any, sigmas: Any, mu: float | None) -> Request:
+    timesteps, sigmas = (None if v is None else tuple(map(float, v)) for v in (timesteps, sigmas))
+    if count is not None or not (timesteps or sigmas):
+        count = check_count("num_inference_steps", count)
+    return Request(count, timesteps, sigmas, None if mu is None else float(mu))
+
+
+def plan_request(
+    source: Source, solver: SolverLike, grid: GridLike, request: Request, skip: int = 0
+) -> Plan:
+    count, timesteps, sigmas, mu = request
+    schedule = source.schedule(mu)
+    if source.flow and sigmas and not timesteps and is_plain_count(sigmas):
+        count, sigmas = len(sigmas), None
+    if timesteps or sigmas:
+        if grid is not None or isinstance(solver, Calibration):
+            raise ValueError(
+                "The pipeline passed its own timesteps or sigmas, but this scheduler has a grid "
+                "or a calibration, which sets the times. Drop one of the two."
+            )
+        count, grid = None, _boundaries(source, schedule, timesteps, sigmas, mu)
+    elif not isinstance(solver, Calibration):
+        grid = as_grid(grid)
+        if source.flow and grid in (Auto(), Trailing(), Uniform()):
+            grid = source.flow_grid(mu)
+        elif grid == Leading():
+            grid = Leading(source.steps_offset)
+    return make_plan(schedule, source.predicts, count, solver, grid, skip=skip)
+
+
+def is_plain_count(sigmas: Sequence[float]) -> bool:
+    """Flux and its kin spell a number of steps as evenly spaced sigmas."""
+    return bool(np.allclose(sigmas, np.linspace(1, 1 / len(sigmas), len(sigmas)), 0, 1e-6))
+
+
+def _boundaries(
+    source: Source,
+    schedule: Schedule,
+    timesteps: Sequence[float] | None,
+    sigmas: Sequence[float] | None,
+    mu: float | None,
+) -> tuple[float, ...]:
+    if not sigmas:
+        times = [t / source.time_scale for t in timesteps or ()]
+        return tuple(times if times[-1] == schedule.t_clean else [*times, schedule.t_clean])
+    sigmas = sigmas[:-1] if sigmas[-1] == 0 else sigmas
+    highest = 1.0 if source.flow else schedule.level(schedule.t_noise).sigma * 1.001
+    if not (sigmas and all(0 < sigma <= highest for sigma in sigmas)):
+        raise ValueError(f"Custom sigmas must be above 0 and at most {highest:.4g}: got {sigmas}.")
+    if source.flow:
+        return tuple(source.flow_grid(mu).shifted(sigmas).tolist())
+    return (*schedule.time_at([-math.log(sigma) for sigma in sigmas]).tolist(), schedule.t_clean)
+
+
+def rounded_grid(plan: Plan, source: Source, dtype: torch.dtype) -> tuple[float, ...] | None:
+    """A plan's times, rounded as its timesteps would be in `dtype`, if they stay apart."""
+    labels = torch.tensor([row.level.time * source.time_scale for row in plan.rows]).to(dtype)
+    if len(labels.unique()) < plan.nfe:
+        return None
+    return (*(label / source.time_scale for label in labels.tolist()), plan.end.time)

@@ -1,0 +1,324 @@
+"""A diffusers scheduler that runs any fixed-step solver. Saved pipelines name this module."""
+
+import json
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from diffusers.configuration_utils import ConfigMixin
+from diffusers.schedulers.scheduling_utils import SchedulerMixin
+
+from fewstep.arrays import TORCH, constant_when_compiled
+from fewstep.executor import Run, finished
+from fewstep.fitted import Calibration
+from fewstep.integrations import saving
+from fewstep.integrations.caller import check_calling_pipeline
+from fewstep.integrations.source import Source, source_class, with_defaults
+from fewstep.integrations.timeline import Request, Timeline, plan_request, read_request, rounded_grid, timeline_at
+from fewstep.planning import GridLike, SolverLike, as_grid, as_solver, limits, make_plan
+from fewstep.program import Program, lower
+from fewstep.solvers.single_step import DDIM
+from fewstep.thresholds import Limits
+
+
+class StepOutput(tuple[torch.Tensor, ...]):
+    """(prev_sample, pred_original_sample). Few callers read the second, so it is made on demand."""
+
+    inputs: tuple[Run, int, torch.Tensor, torch.Tensor]
+
+    @property
+    def prev_sample(self) -> torch.Tensor:
+        return tuple.__getitem__(self, 0)
+
+    @property
+    def pred_original_sample(self) -> torch.Tensor:
+        run, index, x, output = self.inputs
+        data: torch.Tensor = run.data_prediction(index, x, TORCH.cast(output, x.dtype))
+        return data.to(output.dtype)
+
+    def __getitem__(self, key: Any) -> Any:
+        if key in (0, "prev_sample"):
+            return self.prev_sample
+        return getattr(self, key) if isinstance(key, str) else (*self,)[key]
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return iter((self.prev_sample, self.pred_original_sample))
+
+    def __len__(self) -> int:
+        return 2
+
+
+@dataclass
+class _Session:
+    """What one thread is doing with the scheduler."""
+
+    timeline: Timeline
+    timesteps: torch.Tensor
+    begin_index: int | None = None
+    run: Run | None = None
+    first: int = 0  # the entry of `timesteps` at which the run began
+
+
+class Scheduler(SchedulerMixin, ConfigMixin):
+    """`pipe.scheduler = Scheduler.from_config(pipe.scheduler.config)`.
+
+    `num_inference_steps` is the number of model calls. Latents stay in the model's own scale.
+    """
+
+    order = 1  # entries of `timesteps` for each call, whatever the solver
+    init_noise_sigma = 1.0
+
+    def __init__(self, **config: Any) -> None:
+        self.register_to_config(**config)
+        self._source_config, self._source = self.config, Source(config)
+        self.solver: SolverLike = config["_solver"]
+        self._sessions: dict[int, _Session] = {}
+        self._latest: Timeline | None = None
+
+    @classmethod
+    def from_config(  # type: ignore[override]
+        cls,
+        config: Mapping[str, Any],
+        *,
+        solver: SolverLike | None = None,
+        grid: GridLike = None,
+        **overrides: Any,
+    ) -> Self:
+        """`overrides` replace entries of the config; `integer` is as for `DiscreteVP`."""
+        if not isinstance(config, Mapping):
+            raise TypeError(f"Expected pipe.scheduler.config, not a {type(config).__name__}.")
+        name = source_class(config)
+        config = with_defaults(config, name)
+        if unknown := sorted(set(overrides) - {*config, "integer"}):
+            raise ValueError(f"{name} has no setting {unknown[0]!r}.")
+        if solver is None and config.get("_class_name") == "Scheduler":
+            solver = saving.decode("solver", config["_solver"])
+            grid = saving.decode("grid", config["_grid"]) if grid is None else grid
+        solver = solver or "auto"
+        if not isinstance(solver, Calibration):
+            as_solver(solver)
+        elif grid is not None:
+            raise ValueError("A calibration runs on its own grid: leave out grid.")
+        if isinstance(checked := as_grid(grid), tuple):
+            grid = checked
+        ours = {"_class_name": "Scheduler", "_source_class": name, "_solver": solver, "_grid": grid}
+        return cls(**{**config, **overrides, **ours})
+
+    @classmethod
+    def from_pretrained(  # type: ignore[override]
+        cls, name_or_path: str | Path, subfolder: str | None = None, **options: Any
+    ) -> Self:
+        chosen = {key: options.pop(key) for key in ("solver", "grid") if key in options}
+        config: Any = cls.load_config(name_or_path, subfolder=subfolder, **options)
+        folder = Path(name_or_path, subfolder or "")
+        config["_solver"] = saving.decode("solver", config.get("_solver"), folder)
+        return cls.from_config(config, **chosen)
+
+    def save_pretrained(self, save_directory: Any, *args: Any, **options: Any) -> None:
+        self.to_json_string()  # fails before any file is touched
+        if isinstance(self.solver, Calibration):
+            Path(save_directory).mkdir(parents=True, exist_ok=True)
+            self.solver.save(Path(save_directory, saving.CALIBRATION_FILE))
+        super().save_pretrained(save_directory, *args, **options)
+
+    def to_json_string(self) -> str:
+        return json.dumps(self.config, indent=2, sort_keys=True, default=saving.encode) + "\n"
+
+    def __repr__(self) -> str:
+        source = self.config["_source_class"]
+        return f"fewstep.Scheduler(for {source}, solver={self.solver!r}, grid={self.config['_grid']})"
+
+    def __len__(self) -> int:
+        return int(self.config["num_train_timesteps"])
+
+    @property
+    def source(self) -> Source:
+        if self._source_config is not self.config:  # pipelines rewrite configs
+            self._source_config, self._source = self.config, Source(self.config)
+        return self._source
+
+    @property
+    def timesteps(self) -> torch.Tensor:
+        return self._session().timesteps
+
+    @timesteps.setter
+    def timesteps(self, part: torch.Tensor) -> None:
+        self._session().timesteps = part
+
+    @property
+    def sigmas(self) -> torch.Tensor:
+        return self._session().timeline.sigmas
+
+    @property
+    def num_inference_steps(self) -> int | None:
+        return self._latest and len(self._session().timeline.labels)
+
+    @property
+    def begin_index(self) -> int | None:
+        return self._latest and self._session().begin_index
+
+    @property
+    def step_index(self) -> int | None:
+        session = self._latest and self._session()
+        return session.first + session.run.index if session and session.run else None
+
+    @property
+    def alphas_cumprod(self) -> torch.Tensor:
+        return torch.cumprod(1 - self.source.betas, dim=0)
+
+    def _session(self) -> _Session:
+        thread = _thread()
+        if thread not in self._sessions:
+            if self._latest is None:
+                raise AttributeError("Call set_timesteps first.")
+            self._sessions[thread] = _Session(self._latest, self._latest.timesteps)
+        return self._sessions[thread]
+
+    def set_timesteps(
+        self,
+        num_inference_steps: int | None = None,
+        device: Any = None,
+        timesteps: Any = None,
+        sigmas: Any = None,
+        mu: float | None = None,
+    ) -> None:
+        self._use(_timeline(self, device, num_inference_steps, timesteps, sigmas, mu))
+
+    def _use(self, timeline: Timeline) -> None:
+        self._latest = timeline
+        self._sessions[_thread()] = _Session(timeline, timeline.timesteps)
+
+    def set_begin_index(self, begin_index: int = 0) -> None:
+        session = self._session()
+        session.begin_index, session.run = int(begin_index), None
+
+    def scale_model_input(self, sample: torch.Tensor, timestep: Any = None) -> torch.Tensor:
+        return sample
+
+    def add_noise(self, original_samples: Any, noise: Any, timesteps: Any) -> Any:
+        source = self.source
+        times = torch.as_tensor(timesteps).cpu().double() / source.time_scale
+        return source.schedule().add_noise(original_samples, noise, times)
+
+    def scale_noise(self, sample: Any, timestep: Any, noise: Any) -> Any:
+        return self.add_noise(sample, noise, timestep)
+
+    def step(
+        self,
+        model_output: torch.Tensor,
+        timestep: Any,
+        sample: torch.Tensor,
+        *,
+        generator: Any = None,
+        eta: float = 0.0,
+        use_clipped_model_output: bool | None = None,
+        per_token_timesteps: Any = None,
+        return_dict: bool = True,
+    ) -> StepOutput:
+        """The result is a tuple and has named fields, whichever `return_dict` asks for."""
+        if per_token_timesteps is not None:
+            raise ValueError("fewstep keeps all tokens at one time, so per_token_timesteps cannot be.")
+        session, x, output = self._session(), TORCH.widen(sample), without_variance(model_output, sample)
+        run, timeline = session.run, session.timeline
+        expected = session.first + run.index if run else session.begin_index
+        position = _position(timeline, timestep, expected)
+        if run is None or position != expected:
+            program = _program(self, timeline.request, timeline.timesteps, position, eta, sample.dtype, x)
+            run = session.run = Run(program, TORCH, limits(self.solver, self._source.threshold))
+            session.first = position
+            run.seed(generator, x)
+        after = run.step(x, output)
+        if position + 1 == len(timeline.labels):
+            after, session.run = finished(after, output.dtype, TORCH), None
+        result = StepOutput((TORCH.cast(after, output.dtype),))
+        result.inputs = run, run.index - 1, x, output
+        return result
+
+
+def without_variance(output: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
+    """A model with learned variance returns it as a second set of channels."""
+    if output.shape != sample.shape and output.ndim > 1 and output.shape[1] == 2 * sample.shape[1]:
+        return output[:, : sample.shape[1]]
+    return output
+
+
+def _position(timeline: Timeline, timestep: Any, expected: int | None) -> int:
+    """Which call `timestep` stands for, found without reading from a device where possible."""
+    if isinstance(timestep, torch.Tensor):
+        if torch.compiler.is_compiling():
+            return _traced_position(timeline.labels, timestep) if expected is None else expected
+        entries = timeline.timesteps
+        index = (timestep.data_ptr() - entries.data_ptr()) // entries.element_size()
+        if 0 <= index < len(timeline.labels):  # a view of our own tensor
+            return int(timestep.storage_offset())
+        if not timestep.is_cpu and expected is not None:
+            return expected
+        timestep = timestep.flatten()[0].item()
+    return _position_by_value(timeline.labels, timestep, expected)
+
+
+def _position_by_value(labels: tuple[float, ...], timestep: float, expected: int | None) -> int:
+    if expected is not None and expected < len(labels) and labels[expected] == timestep:
+        return expected
+    distances = [abs(label - timestep) for label in labels]
+    nearest = min(distances)
+    if nearest > 0.005 * abs(timestep) + 1e-4:  # bf16 rounds by less
+        raise ValueError(f"Timestep {timestep} is not one of this scheduler's timesteps.")
+    if expected is not None and expected < len(labels) and distances[expected] == nearest:
+        return expected
+    return len(distances) - 1 - distances[::-1].index(nearest)  # Heun repeats times
+
+
+# Everything below runs outside a compiled graph, which then holds only the arithmetic.
+
+
+@constant_when_compiled
+def _thread() -> int:
+    return threading.get_ident()
+
+
+@constant_when_compiled
+def _traced_position(labels: tuple[float, ...], timestep: torch.Tensor) -> int:
+    return _position_by_value(labels, timestep.flatten()[0].item(), None)
+
+
+@constant_when_compiled
+def _timeline(scheduler: Scheduler, device: Any, *arguments: Any) -> Timeline:
+    source, solver, request = scheduler.source, scheduler.solver, read_request(*arguments)
+    if isinstance(solver, Calibration):
+        check_calling_pipeline(solver, scheduler)
+    plan = plan_request(source, solver, scheduler.config["_grid"], request)
+    return timeline_at(source, plan.levels, device, request)
+
+
+@constant_when_compiled
+def _program(
+    scheduler: Scheduler,
+    arguments: tuple[Any, ...],
+    timesteps: torch.Tensor,
+    position: int,
+    eta: float,
+    dtype: torch.dtype,
+    x: torch.Tensor,
+) -> Program:
+    source, solver, request = scheduler.source, scheduler.solver, Request(*arguments)
+    schedule, grid = source.schedule(request.mu), scheduler.config["_grid"]
+    if eta:
+        if isinstance(solver, Calibration) or not isinstance(as_solver(solver), DDIM):
+            raise ValueError(f"eta={eta} needs solver='ddim', not {solver!r}.")
+        solver = DDIM(eta)
+    plan = plan_request(source, solver, grid, request, position)
+    if isinstance(solver, Calibration):
+        solver.check_shape(tuple(x.shape[1:]))
+    elif source.flow and dtype.itemsize < 4 and not (request.timesteps or as_solver(solver).stages(0, 2)):
+        # Flux casts t to the dtype of its latents. Move to times that survive that, in place,
+        # as the pipeline is already iterating over them.
+        rounded = rounded_grid(plan, source, dtype)
+        if rounded:
+            plan = make_plan(schedule, source.predicts, None, solver, rounded)
+            timesteps[position:] = timesteps[position:].to(dtype)
+    thresholded = limits(solver, source.threshold)[0] is not None
+    return lower(plan, schedule, source.predicts, thresholded, TORCH, x)

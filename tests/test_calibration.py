@@ -1,0 +1,251 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+
+import fewstep
+from fewstep.arrays import NUMPY
+from fewstep.bands import Bands, Layout, Transform
+from fewstep.calibration import METHODS, banded
+from fewstep.calibration.teacher import Teacher, combined, teacher_plan
+from fewstep.model_subject import ModelSubject, seeded_noise
+from tests.exact import LINEAR_BETAS, SCHEDULES, Gaussian, Mixture, normal, rms
+
+SHAPE, LIKE = (2, 4, 4), np.zeros(1, np.float32)
+MIXTURE, NOISE = Mixture.random(32, components=4), normal(64, *SHAPE, seed=9)
+
+
+def calibrate(model, shape=SHAPE, nfe=5, **options):
+    return fewstep.calibrate(model, shape, nfe, **{"like": LIKE, "samples": 128, "progress": False} | options)
+
+
+@pytest.fixture(scope="module")
+def tuned():
+    return calibrate(MIXTURE.model(SCHEDULES["sd"], "noise"), nfe=[4, 6])
+
+
+@pytest.mark.parametrize("name", ["linear", "sd", "ve", "flow", "reversed", "zero-snr"])
+def test_beats_twice_the_calls_of_unipc(name):
+    schedule = SCHEDULES[name]
+    model, top = MIXTURE.model(schedule), schedule.level(schedule.t_noise)
+    exact = MIXTURE.solution(NOISE * schedule.prior_scale(top), top, schedule.clean)
+    calibration = calibrate(model)
+    MIXTURE.times.clear()
+    error = rms(fewstep.sample(model, NOISE, 5, solver=calibration), exact)
+    assert len(MIXTURE.times) == 5
+    assert error < rms(fewstep.sample(model, NOISE, 10, solver="unipc-2"), exact)
+    assert calibration.scores[5].error == pytest.approx(error, rel=0.5)
+
+
+@pytest.mark.parametrize("name", ["sd", "flow"])
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_improves_and_survives_its_file(method, name, tmp_path):
+    model = Gaussian(0.3, 0.2).model(SCHEDULES[name], "v")
+    calibration = calibrate(model, method=method)
+    exact = Gaussian(0.3, 0.2).solution(NOISE, calibration.top, model.schedule.clean)
+    result = fewstep.sample(model, NOISE, solver=calibration)
+    assert rms(result, exact) < 0.5 * rms(fewstep.sample(model, NOISE, 5), exact)
+    calibration.save(tmp_path / "c.safetensors")
+    loaded = fewstep.load(tmp_path / "c.safetensors")
+    np.testing.assert_allclose(fewstep.sample(model, NOISE, solver=loaded), result, atol=1e-4)
+    assert (loaded.scores, str(loaded)) == (calibration.scores, str(calibration))
+
+
+def test_v3_statistics_of_a_gaussian():
+    from tqdm import tqdm
+
+    from fewstep.calibration.job import Job
+    from fewstep.calibration.statistics import estimate
+    from fewstep.processes import Processes
+    from fewstep.store import Store
+
+    subject = ModelSubject(Gaussian(0.0, 0.5).model(SCHEDULES["ve"]), SHAPE, like=LIKE)
+    job = Job(subject, Store(None, subject), Processes(), tqdm(disable=True), range(8))
+    teacher = Teacher(teacher_plan(subject, 40))
+    statistics = estimate(job, teacher, [teacher.record(job, job.seeds)])
+    exact = 1 / (1 + 0.25 * np.exp(2 * statistics.lam))
+    np.testing.assert_allclose(statistics.linear[:, 0, 0, 0], exact, atol=0.03)
+
+
+@pytest.mark.parametrize("name", ["linear", "flow"])
+def test_the_teacher_is_accurate_between_its_calls(name):
+    schedule, problem = SCHEDULES[name], Gaussian()
+    subject = ModelSubject(problem.model(schedule), SHAPE, like=LIKE)
+    teacher = Teacher(teacher_plan(subject, 40))
+    steps = list(subject.steps(teacher.plan, range(4)))
+    record = np.stack([steps[0][0], *(step[1] for step in steps), steps[-1][2]])
+    for level in schedule.levels([0.93, 0.5, 0.123, 0.02, 0]):
+        exact = problem.solution(seeded_noise(SHAPE, range(4)), teacher.levels[0], level)
+        assert rms(combined(teacher.state_weights(level), record), exact) < 2e-4
+
+
+@pytest.mark.parametrize("shape", [(), (7,), (200,), (16, 2), (2, 1030), (6, 6, 3), (20, 4, 6), (2, 3, 4, 5)])
+def test_any_shape_of_state(shape):
+    model = Gaussian().model(SCHEDULES["flow"])
+    calibration, x = calibrate(model, shape, 3, samples=32), normal(2, *shape)
+    assert rms(fewstep.sample(model, x, solver=calibration), 0.3 + 0.5 * x) < 1e-3
+    bands = Bands(Layout.of(shape), None)
+    transform = Transform(bands.constants(NUMPY, x), NUMPY)
+    assert np.linalg.norm(transform.forward(x)) == pytest.approx(np.linalg.norm(x))
+    np.testing.assert_allclose(transform.inverse(transform.forward(x)), x, atol=1e-12)
+
+
+def test_runs_on_every_library_and_under_autocast(tuned):
+    model = Gaussian().model(SCHEDULES["sd"], "v")
+    expected, x = fewstep.sample(model, NOISE, 4, solver=tuned), NOISE.astype(np.float32)
+    with torch.autocast("cpu"):
+        for given in (x, torch.from_numpy(x), jnp.asarray(x)):
+            np.testing.assert_allclose(fewstep.sample(model, given, 4, solver=tuned), expected, atol=2e-4)
+
+
+def test_conditions_and_guidance():
+    schedule, seen = SCHEDULES["flow"], set()
+
+    def net(x, t, means):
+        seen.update(means.tolist())
+        return Gaussian(means.view(-1, 1, 1, 1)).denoise(x, *schedule.level(float(t[0]))[1:])
+
+    def guided(scale):
+        return fewstep.Model(net, schedule, "data", guidance=fewstep.ClassifierFree(scale, 0.0))
+
+    calibration = calibrate(guided(3), nfe=3, cond=torch.tensor([-1.0, 0.5, 1.0]), like=None)
+    assert seen == {-1, 0, 0.5, 1}
+    x, cond = torch.tensor(NOISE), torch.full((64,), 0.25)
+    assert rms(fewstep.sample(guided(3), x, solver=calibration, cond=cond), 0.75 + 0.5 * x) < 1e-3
+    with pytest.raises(ValueError, match="guidance"):
+        fewstep.sample(guided(5), x, solver=calibration, cond=cond)
+
+
+def test_a_fit_that_loses_is_replaced_by_the_default(monkeypatch):
+    monkeypatch.setattr(banded, "fit", lambda job, *_: {5: job.subject.plan(5, "ddim", "karras")})
+    model = MIXTURE.model(SCHEDULES["linear"])
+    calibration = calibrate(model)
+    assert "no better" in str(calibration)
+    np.testing.assert_array_equal(fewstep.sample(model, NOISE, solver=calibration), fewstep.sample(model, NOISE, 5))
+
+
+class Counting:
+    def __init__(self, problem, stop_after=None):
+        self.inner, self.rows, self.stop_after = problem.model(SCHEDULES["linear"]), 0, stop_after
+        self.model = fewstep.Model(self, self.inner.schedule, "data")
+
+    def __call__(self, x, t):
+        self.rows += len(x)
+        if self.stop_after and self.rows > self.stop_after:
+            raise KeyboardInterrupt
+        return self.inner.net(x, t)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_cost_is_announced_and_counted(method, capsys):
+    counter = Counting(MIXTURE)
+    calibration = calibrate(counter.model, method=method, progress=True)
+    announced = int(capsys.readouterr().err.split("at most ")[1].split()[0].replace(",", ""))
+    assert counter.rows == calibration.evaluations <= announced
+
+
+def test_the_default_cost_on_a_cifar_sized_model(capsys):
+    with pytest.raises(KeyboardInterrupt):
+        fewstep.calibrate(Counting(Gaussian(), 1).model, (3, 32, 32), [5, 10])
+    assert int(capsys.readouterr().err.split("at most ")[1].split()[0].replace(",", "")) <= 8000
+
+
+def test_an_interrupted_run_resumes_and_another_model_starts_afresh(tmp_path):
+    options = {"resume": tmp_path, "batch_size": 32}
+    whole = calibrate(Counting(MIXTURE).model, batch_size=32)
+    with pytest.raises(KeyboardInterrupt):
+        calibrate(Counting(MIXTURE, stop_after=6800).model, **options)
+    second, other = Counting(MIXTURE), Counting(Gaussian())
+    assert calibrate(second.model, **options).scores == whole.scores
+    assert second.rows < whole.evaluations - 6400
+    assert calibrate(other.model, **options).evaluations <= other.rows
+
+
+def test_the_largest_file_is_under_a_megabyte(tmp_path):
+    from fewstep.calibration.student import _sources
+    from fewstep.fitted import Score
+    from fewstep.plan import Plan, Row
+
+    bands, level = Bands(Layout.of((128, 128, 128)), np.eye(128)), SCHEDULES["linear"].level(0.1234)
+
+    def plan(nfe):
+        histories = [tuple((j, np.ones(bands.count)) for j in _sources(i)) for i in range(nfe)]
+        rows = (Row(level, (1.0, 0.0), np.pi, h, offset=np.ones(1024)) for h in histories)
+        return Plan(tuple(rows), level, bands)
+
+    plans = {nfe: plan(nfe) for nfe in (9, 31, 32)}
+    scores = dict.fromkeys(plans, Score(1, 1, 1, True))
+    fewstep.Calibration("bands", (128,) * 3, level, plans, scores, 1).save(tmp_path / "c")
+    assert (tmp_path / "c").stat().st_size < 1e6
+
+
+def test_misuse_is_refused(tuned):
+    model = MIXTURE.model(SCHEDULES["sd"])
+    for other, x, options, message in [
+        (model, NOISE, {"nfe": 5}, r"nfe in \[4, 6\]"),
+        (model, NOISE, {"nfe": 4, "start": 500}, "part-way"),
+        (model, NOISE, {"nfe": 4, "grid": "karras"}, "own grid"),
+        (model, normal(1, 2, 8, 8), {"nfe": 4}, "shape"),
+        (MIXTURE.model(SCHEDULES["flow"]), NOISE, {"nfe": 4}, "another schedule"),
+        (MIXTURE.model(fewstep.DiscreteVP(LINEAR_BETAS)), NOISE, {"nfe": 4}, "another schedule"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            fewstep.sample(other, x, solver=tuned, **options)
+
+
+def test_bad_files(tuned, tmp_path):
+    path = tmp_path / "c.safetensors"
+    tuned.save(path)
+    whole = path.read_bytes()
+    for content, message in [
+        (whole[:-100], "truncated"),
+        (b"", "truncated"),
+        (b"\x80\x04 a pickle", "not a fewstep calibration"),
+        (safetensors.numpy.save({"w": np.zeros(3)}), "not a fewstep calibration"),
+        (whole.replace(b'"version":"1"', b'"version":"9"'), "version 9"),
+        (whole[:-4] + b"\1\2\3\4", "damaged"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=message):
+            fewstep.load(path)
+    with pytest.raises(FileNotFoundError):
+        fewstep.load(tmp_path / "absent")
+
+
+def test_a_failed_save_leaves_the_old_file(tuned, tmp_path, monkeypatch):
+    path = tmp_path / "c.safetensors"
+    path.write_text("old")
+
+    def full_disk(_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        tuned.save(path)
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"nfe": 33}, "between 1 and 32"),
+        ({"nfe": []}, "add up"),
+        ({"nfe": [30, 31, 32]}, "add up"),
+        ({"method": "band"}, "Did you mean 'bands'"),
+        ({"samples": 2}, "samples"),
+        ({"shape": (3, 0)}, "shape"),
+        ({"shape": None}, "shape"),
+        ({"cond": []}, "at least one"),
+    ],
+)
+def test_bad_requests_cost_nothing(options, message):
+    counter = Counting(MIXTURE)
+    with pytest.raises(ValueError, match=message):
+        calibrate(counter.model, **options)
+    assert counter.rows == 0
+
+
+def test_nan_stops_a_calibration():
+    with pytest.raises(FloatingPointError, match="at time 1"):
+        calibrate(fewstep.Model(lambda x, t: x * np.nan, SCHEDULES["linear"]))

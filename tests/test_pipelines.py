@@ -1,0 +1,219 @@
+"""The scheduler inside real pipeline classes."""
+
+import copy
+
+import diffusers as d
+import numpy as np
+import pytest
+import torch
+
+import fewstep
+from tests.pipelines import CASES, call, ddpm, dit, embeds, flux, sd3, sdxl, stable_diffusion, wan
+
+IMAGE = torch.rand(1, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+
+
+def ours(pipe, **options):
+    return fewstep.Scheduler.from_config(pipe.scheduler.config, **options)
+
+
+def assert_same(a, b, tolerance=1e-4):
+    assert (a - b).abs().max() <= tolerance * b.abs().max()
+
+
+def variant(pipe, kind):
+    other = kind(**{k: v for k, v in pipe.components.items()}, **(
+        {"requires_safety_checker": False} if "safety_checker" in pipe.components else {}
+    ))
+    other.set_progress_bar_config(disable=True)
+    return other
+
+
+@pytest.mark.parametrize("build", CASES)
+def test_one_line_swap_makes_n_calls(build):
+    pipe, calls = build(), []
+    network = getattr(pipe, "unet", None) or pipe.transformer
+    network.register_forward_hook(lambda *_: calls.append(1))
+    result = call(pipe, build, ours(pipe), num_inference_steps=7)
+    assert result.isfinite().all()
+    assert len(calls) == (14 if build is wan else 7)  # Wan guides with a second call
+
+
+@pytest.mark.parametrize("build", [stable_diffusion, sdxl, dit])
+@pytest.mark.parametrize(
+    ("stock", "settings", "solver", "grid"),
+    [
+        (d.DDIMScheduler, {"clip_sample": False, "timestep_spacing": "leading"}, "ddim", "leading"),
+        (d.DPMSolverMultistepScheduler, {"timestep_spacing": "trailing"}, "dpmpp-2m", "trailing"),
+        (d.UniPCMultistepScheduler, {"timestep_spacing": "trailing"}, "unipc-2", "trailing"),
+        (d.UniPCMultistepScheduler, {"timestep_spacing": "trailing", "solver_order": 3}, "unipc-3", "trailing"),
+    ],
+)
+def test_agrees_with_diffusers_on_betas(build, stock, settings, solver, grid):
+    pipe = build()
+    expected = call(pipe, build, stock.from_config(pipe.scheduler.config, **settings), num_inference_steps=8)
+    assert_same(call(pipe, build, ours(pipe, solver=solver, grid=grid), num_inference_steps=8), expected, 3e-4)
+
+
+def test_agrees_with_diffusers_euler():
+    pipe, noise = sdxl(), embeds(1, 4, 8, 8)
+    stock = d.EulerDiscreteScheduler.from_config(pipe.scheduler.config, timestep_spacing="trailing")
+    expected = call(pipe, sdxl, stock, num_inference_steps=8, latents=noise)
+    # diffusers' Euler starts from beta * noise here, and its other schedulers from the noise.
+    beta = (1 - stock.alphas_cumprod[-1]).sqrt()
+    result = call(pipe, sdxl, ours(pipe, solver="euler", grid="trailing"), num_inference_steps=8, latents=beta * noise)
+    assert_same(result, expected)
+
+
+@pytest.mark.parametrize("build", [sd3, flux])
+@pytest.mark.parametrize("sigmas", [np.linspace(1, 1 / 6, 6).tolist(), [1.0, 0.9, 0.5, 0.45, 0.1]])
+def test_agrees_with_diffusers_flow_euler(build, sigmas):
+    pipe = build()
+    expected = call(pipe, build, sigmas=sigmas)
+    assert_same(call(pipe, build, ours(pipe, solver="euler"), sigmas=sigmas), expected)
+
+
+def test_agrees_with_wans_unipc():
+    pipe = wan()
+    stock = pipe.scheduler
+    stock.set_timesteps(6)
+    stock.timesteps, grid = stock.sigmas[:-1] * 1000, stock.sigmas.tolist()  # it truncates them
+    stock.set_timesteps = lambda *_, **__: None
+    expected = call(pipe, wan, num_inference_steps=6)
+    result = call(pipe, wan, ours(pipe, solver="unipc-2", grid=grid), num_inference_steps=6)
+    assert_same(result, expected)
+
+
+def test_ddim_pipeline_with_eta_and_clipping():
+    unet = ddpm().unet
+    pipe = d.DDIMPipeline(unet, d.DDIMScheduler(prediction_type="v_prediction"))
+    options = {"num_inference_steps": 10, "eta": 0.6, "use_clipped_model_output": True}
+    expected = call(pipe, ddpm, **options)
+    assert_same(call(pipe, ddpm, ours(pipe, solver="ddim", grid="leading"), **options), expected)
+    with pytest.raises(ValueError, match="needs solver='ddim'"):
+        call(pipe, ddpm, ours(pipe, solver="auto"), **options)
+
+
+@pytest.mark.parametrize("kind", [d.StableDiffusionImg2ImgPipeline, d.StableDiffusionInpaintPipeline])
+def test_img2img_and_inpainting_agree_with_diffusers(kind):
+    pipe = variant(stable_diffusion(), kind)
+    options = {"image": IMAGE, "strength": 0.6, "num_inference_steps": 10}
+    if kind is d.StableDiffusionInpaintPipeline:
+        options["mask_image"] = (torch.arange(16) < 8).float().expand(1, 1, 16, 16)
+    stock = d.DPMSolverMultistepScheduler.from_config(pipe.scheduler.config, timestep_spacing="trailing")
+    expected = call(pipe, stable_diffusion, stock, **options)
+    assert_same(call(pipe, stable_diffusion, ours(pipe, solver="dpmpp-2m", grid="trailing"), **options), expected)
+    for solver in ("auto", "dpm-3", "heun", "ddpm"):
+        assert call(pipe, stable_diffusion, ours(pipe, solver=solver), **options).isfinite().all()
+
+
+def test_flux_img2img_agrees_with_diffusers():
+    pipe = variant(flux(), d.FluxImg2ImgPipeline)
+    options = {"image": IMAGE, "strength": 0.5, "num_inference_steps": 8}
+    expected = call(pipe, flux, **options)
+    assert_same(call(pipe, flux, ours(pipe, solver="euler"), **options), expected)
+
+
+@pytest.mark.parametrize(("solver", "tolerance"), [("ddim", 1e-5), ("auto", 0.05)])
+def test_sdxl_hands_off_to_its_refiner(solver, tolerance):
+    base = sdxl()
+    whole = call(base, sdxl, ours(base, solver=solver), num_inference_steps=30)
+    part = call(base, sdxl, num_inference_steps=30, denoising_end=0.7)
+    refiner = variant(base, d.StableDiffusionXLImg2ImgPipeline)
+    rest = call(refiner, sdxl, ours(base), num_inference_steps=30, denoising_start=0.7, image=part)
+    assert (part - whole).abs().max() > 0.1 * whole.abs().max()
+    assert_same(rest, whole, tolerance)
+
+
+def test_custom_timesteps_and_sigmas_with_any_solver():
+    pipe = stable_diffusion()
+    timesteps = [999, 850, 736, 545, 343, 124, 24]
+    sigmas = np.exp(-ours(pipe).source.schedule().lam(timesteps)).tolist()
+    for solver in ("deis-3", "unipc-2", "dpmpp-2s"):
+        by_time = call(pipe, stable_diffusion, ours(pipe, solver=solver), timesteps=timesteps)
+        assert set(timesteps) <= set(pipe.scheduler.timesteps.tolist())
+        assert_same(call(pipe, stable_diffusion, sigmas=[*sigmas, 0.0]), by_time, 1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision(dtype):
+    pipe, noise = flux(), embeds(1, 24, 16)
+    expected = call(pipe, flux, ours(pipe), num_inference_steps=9, latents=noise)
+    pipe.to(dtype)
+    half = {name: value.to(dtype) for name, value in CASES[flux][0].items()}
+    result = call(pipe, flux, num_inference_steps=9, latents=noise, **half)
+    assert result.dtype == dtype
+    assert_same(result.float(), expected, 0.05)
+    timesteps = pipe.scheduler.timesteps
+    assert timesteps.to(dtype).float().equal(timesteps)
+
+
+def test_a_list_of_generators_ignores_the_batch():
+    pipe = ddpm()
+    pipe.scheduler = ours(pipe, solver="sde-dpmpp-2m")
+
+    def draw(*seeds):
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        return pipe(len(seeds), generators, 5, output_type="np").images
+
+    np.testing.assert_allclose(draw(1, 2, 3)[1:2], draw(2), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"solver": fewstep.DEIS(3, "lambda", "ramp"), "grid": fewstep.Karras(5)}]
+)
+def test_saving_and_copying(tmp_path, options):
+    pipe = stable_diffusion()
+    expected = call(pipe, stable_diffusion, ours(pipe, **options), num_inference_steps=5)
+    pipe.save_pretrained(tmp_path)
+    for other in (d.DiffusionPipeline.from_pretrained(tmp_path), copy.deepcopy(pipe)):
+        assert_same(call(other, stable_diffusion, num_inference_steps=5), expected, 1e-6)
+
+
+@pytest.mark.parametrize("build", CASES)
+def test_calibrating_as_a_black_box(build, tmp_path):
+    pipe, (cond, arguments) = build(), CASES[build]
+    stock = pipe.scheduler
+    tuned = fewstep.calibrate(pipe, nfe=3, samples=16, cond=cond, progress=False, **arguments)
+    assert pipe.scheduler is stock and tuned.scores[3].fitted
+    converged = call(pipe, build, ours(pipe, grid="bell"), num_inference_steps=60)
+    default = call(pipe, build, ours(pipe, solver="auto"), num_inference_steps=3)
+    result = call(pipe, build, ours(pipe, solver=tuned), num_inference_steps=3)
+    assert (result - converged).norm() < (default - converged).norm()
+    pipe.scheduler.save_pretrained(tmp_path)
+    reloaded = fewstep.Scheduler.from_pretrained(tmp_path)
+    assert_same(call(pipe, build, reloaded, num_inference_steps=3), result, 1e-6)
+    if build is flux:
+        assert tuned.plans[3].bands.layout.canvas == (4, 1, 8, 12)
+        with pytest.raises(ValueError, match="proportions"):
+            call(pipe, build, num_inference_steps=3, height=24, width=16)
+
+
+def test_flux_latents_are_unpacked_as_the_pipeline_does():
+    from fewstep.arrays import TORCH
+    from fewstep.bands import Layout
+
+    latents = embeds(2, 4, 8, 12)
+    packed, layout = d.FluxPipeline._pack_latents(latents, 2, 4, 8, 12), Layout.packed((24, 16), 4, 6)
+    assert layout.to_canvas(packed, TORCH)[:, :, 0].equal(latents)
+    assert layout.from_canvas(latents[:, :, None], TORCH).equal(packed)
+
+
+def test_a_calibration_travels_with_its_pipeline_and_refuses_misuse(tmp_path):
+    pipe = stable_diffusion()
+    tuned = fewstep.calibrate(pipe, nfe=4, prompts=["a cat", "a dog"], samples=16, guidance_scale=3)
+    options = {"num_inference_steps": 4, "guidance_scale": 3}
+    expected = call(pipe, stable_diffusion, ours(pipe, solver=tuned), **options)
+    pipe.save_pretrained(tmp_path)
+    assert_same(call(d.DiffusionPipeline.from_pretrained(tmp_path), stable_diffusion, **options), expected)
+    for change, message in [
+        ({"guidance_scale": 7}, "guidance"),
+        ({"num_inference_steps": 5}, r"nfe in \[4\]"),
+        ({"height": 32, "width": 32}, "shape"),
+        ({"timesteps": [900, 500, 200, 50]}, "own timesteps"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call(pipe, stable_diffusion, **options | change)
+    img2img = variant(pipe, d.StableDiffusionImg2ImgPipeline)
+    with pytest.raises(ValueError, match="part-way"):
+        call(img2img, stable_diffusion, image=IMAGE, strength=0.5, **options)
