@@ -7,6 +7,7 @@ import torch
 
 import fewstep
 from benchmarks import small_models
+from benchmarks.small_models import CACHE
 from fewstep.model_subject import ModelSubject
 
 CIFAR = "google/ddpm-cifar10-32"
@@ -41,3 +42,13 @@ def policy(tasks_seed=1):
 
 
 PROBLEMS = {"cifar": cifar, "flow-1": lambda: flow(1), "flow-4": lambda: flow(4), "policy": policy}
+
+
+def calibrated(name, method="bands", budgets=(5, 10)):
+    """At default settings. Delete the file to calibrate again."""
+    path = CACHE / f"{name}-{method}-{'-'.join(map(str, budgets))}.safetensors"
+    if not path.exists():
+        # The policy is fitted on other tasks than those it is measured on.
+        subject = (policy(tasks_seed=2) if name == "policy" else PROBLEMS[name]()).subject
+        fewstep.calibrate(subject, nfe=budgets, method=method, resume=CACHE).save(path)
+    return fewstep.load(path)

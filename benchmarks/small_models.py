@@ -4,6 +4,7 @@ The flow learns scikit-learn's copy of the UCI handwritten digits (Alpaydin and 
 enlarged to 16 x 16 and jittered. The policy learns generated reaching motions.
 """
 
+import itertools
 import math
 from pathlib import Path
 
@@ -22,7 +23,9 @@ NO_LABEL = 10
 
 
 def policy_scheduler():
-    return DDPMScheduler(100, beta_schedule="squaredcos_cap_v2", clip_sample=True)
+    return DDPMScheduler(
+        num_train_timesteps=100, beta_schedule="squaredcos_cap_v2", clip_sample=True
+    )
 
 
 def digits(count, generator):
@@ -68,7 +71,7 @@ class Block(nn.Module):
 class UNet(nn.Module):
     def __init__(self, conv, up, channels, widths):
         super().__init__()
-        pairs = list(zip(widths, widths[1:], strict=False))
+        pairs = list(itertools.pairwise(widths))
         self.time = nn.Sequential(nn.Linear(32, 64), nn.SiLU(), nn.Linear(64, 64))
         self.enter = conv(channels, widths[0], 3, padding=1)
         self.leave = conv(widths[0], channels, 3, padding=1)

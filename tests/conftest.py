@@ -11,7 +11,11 @@ def k_diffusion():
     """The real package's samplers and wrappers. Its __init__ would import a training stack."""
     package = importlib.util.module_from_spec(importlib.util.find_spec("k_diffusion"))
     sys.modules["k_diffusion"] = package
-    unused = {name: mock.Mock() for name in ("torchvision", "torchvision.transforms") if name not in sys.modules}
+    unused = {
+        name: mock.Mock()
+        for name in ("torchvision", "torchvision.transforms")
+        if name not in sys.modules
+    }
     sys.modules.update(unused)  # only its image helpers need them
     try:
         for name in ("sampling", "external"):

@@ -7,7 +7,12 @@ import diffusers as d
 import torch
 import transformers
 
-SD_CONFIG = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
+SD_CONFIG = {
+    "beta_start": 0.00085,
+    "beta_end": 0.012,
+    "beta_schedule": "scaled_linear",
+    "steps_offset": 1,
+}
 CROSS_ATTENTION_UNET = {
     "block_out_channels": (8, 8),
     "layers_per_block": 1,
@@ -39,13 +44,18 @@ def builder(build):
 
 
 def vae(**options):
-    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    blocks = {
+        "down_block_types": ["DownEncoderBlock2D"] * 2,
+        "up_block_types": ["UpDecoderBlock2D"] * 2,
+    }
     return d.AutoencoderKL(block_out_channels=(4, 4), norm_num_groups=2, **blocks, **options)
 
 
 def no_text(count):
     suffixes = ["", "_2", "_3"][:count]
-    return {f"{part}{suffix}": None for part in ("text_encoder", "tokenizer") for suffix in suffixes}
+    return {
+        f"{part}{suffix}": None for part in ("text_encoder", "tokenizer") for suffix in suffixes
+    }
 
 
 @builder
@@ -66,7 +76,9 @@ def dit():
     transformer = d.DiTTransformer2DModel(
         sample_size=8, num_layers=1, attention_head_dim=4, num_attention_heads=2, out_channels=8
     )
-    return d.DiTPipeline(transformer, vae(), d.DDIMScheduler(clip_sample=False), {0: "tench", 1: "goldfish"})
+    return d.DiTPipeline(
+        transformer, vae(), d.DDIMScheduler(clip_sample=False), {0: "tench", 1: "goldfish"}
+    )
 
 
 @builder
@@ -74,8 +86,15 @@ def stable_diffusion():
     tokens = [*string.ascii_lowercase, *(f"{c}</w>" for c in string.ascii_lowercase)]
     vocab = {token: i for i, token in enumerate(["<|startoftext|>", "<|endoftext|>", *tokens])}
     tokenizer = transformers.CLIPTokenizer(vocab=vocab, merges=[], model_max_length=16)
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
-    config = transformers.CLIPTextConfig(vocab_size=len(vocab), bos_token_id=0, eos_token_id=1, **sizes)
+    sizes = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 1,
+    }
+    config = transformers.CLIPTextConfig(
+        vocab_size=len(vocab), bos_token_id=0, eos_token_id=1, **sizes
+    )
     return d.StableDiffusionPipeline(
         vae(),
         transformers.CLIPTextModel(config),
@@ -136,13 +155,20 @@ def flux():
 @builder
 def wan():
     transformer = d.WanTransformer3DModel(
-        num_attention_heads=1, attention_head_dim=12, text_dim=8, freq_dim=8, ffn_dim=8, num_layers=1
+        num_attention_heads=1,
+        attention_head_dim=12,
+        text_dim=8,
+        freq_dim=8,
+        ffn_dim=8,
+        num_layers=1,
     )
     autoencoder = d.AutoencoderKLWan(base_dim=2, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
     scheduler = d.UniPCMultistepScheduler(
         prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
     )
-    return d.WanPipeline(vae=autoencoder, scheduler=scheduler, transformer=transformer, **no_text(1))
+    return d.WanPipeline(
+        vae=autoencoder, scheduler=scheduler, transformer=transformer, **no_text(1)
+    )
 
 
 POOLED = {"prompt_embeds": embeds(1, 3, 8), "pooled_prompt_embeds": embeds(1, 8)}

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+from scipy.fft import dctn, idctn
 
 import fewstep
 from fewstep.arrays import NUMPY
@@ -17,7 +18,9 @@ MIXTURE, NOISE = Mixture.random(32, components=4), normal(64, *SHAPE, seed=9)
 
 
 def calibrate(model, shape=SHAPE, nfe=5, **options):
-    return fewstep.calibrate(model, shape, nfe, **{"like": LIKE, "samples": 128, "progress": False} | options)
+    return fewstep.calibrate(
+        model, shape, nfe, **{"like": LIKE, "samples": 128, "progress": False} | options
+    )
 
 
 @pytest.fixture(scope="module")
@@ -80,15 +83,36 @@ def test_the_teacher_is_accurate_between_its_calls(name):
         assert rms(combined(teacher.state_weights(level), record), exact) < 2e-4
 
 
-@pytest.mark.parametrize("shape", [(), (7,), (200,), (16, 2), (2, 1030), (6, 6, 3), (20, 4, 6), (2, 3, 4, 5)])
+@pytest.mark.parametrize(
+    "shape",
+    [(), (7,), (200,), (16, 2), (2, 1030), (6, 6, 3), (20, 4, 6), (2, 3, 4, 5), (2, 50, 60)],
+)
 def test_any_shape_of_state(shape):
     model = Gaussian().model(SCHEDULES["flow"])
     calibration, x = calibrate(model, shape, 3, samples=32), normal(2, *shape)
     assert rms(fewstep.sample(model, x, solver=calibration), 0.3 + 0.5 * x) < 1e-3
     bands = Bands(Layout.of(shape), None)
-    transform = Transform(bands.constants(NUMPY, x), NUMPY)
+    transform = Transform(bands.constants(NUMPY, x, whole=True), NUMPY)
     assert np.linalg.norm(transform.forward(x)) == pytest.approx(np.linalg.norm(x))
     np.testing.assert_allclose(transform.inverse(transform.forward(x)), x, atol=1e-12)
+
+
+@pytest.mark.parametrize("side", [12, 64])
+def test_bands_fit_what_scalar_weights_cannot(side):
+    """Gaussian images whose low frequencies are stronger. At 64 there is a band for the rest."""
+    lowest = np.add.outer(np.arange(side), np.arange(side)) == 0
+    schedule, stds = SCHEDULES["flow"], np.where(lowest, 20.0, 0.1)
+
+    def net(x, t):
+        denoised = Gaussian(0.0, stds).denoise(
+            dctn(x, axes=(2, 3), norm="ortho"), *schedule.level(t[0])[1:]
+        )
+        return idctn(denoised, axes=(2, 3), norm="ortho")
+
+    model, x = fewstep.Model(net, schedule, "data"), normal(2, 2, side, side)
+    exact = idctn(stds * dctn(x, axes=(2, 3), norm="ortho"), axes=(2, 3), norm="ortho")
+    calibration = calibrate(model, (2, side, side), 1, samples=16)
+    assert rms(fewstep.sample(model, x, solver=calibration), exact) < 0.01 * exact.std()
 
 
 def test_runs_on_every_library_and_under_autocast(tuned):
@@ -96,7 +120,9 @@ def test_runs_on_every_library_and_under_autocast(tuned):
     expected, x = fewstep.sample(model, NOISE, 4, solver=tuned), NOISE.astype(np.float32)
     with torch.autocast("cpu"):
         for given in (x, torch.from_numpy(x), jnp.asarray(x)):
-            np.testing.assert_allclose(fewstep.sample(model, given, 4, solver=tuned), expected, atol=2e-4)
+            np.testing.assert_allclose(
+                fewstep.sample(model, given, 4, solver=tuned), expected, atol=2e-4
+            )
 
 
 def test_conditions_and_guidance():
@@ -113,8 +139,9 @@ def test_conditions_and_guidance():
     assert seen == {-1, 0, 0.5, 1}
     x, cond = torch.tensor(NOISE), torch.full((64,), 0.25)
     assert rms(fewstep.sample(guided(3), x, solver=calibration, cond=cond), 0.75 + 0.5 * x) < 1e-3
-    with pytest.raises(ValueError, match="guidance"):
-        fewstep.sample(guided(5), x, solver=calibration, cond=cond)
+    assert rms(fewstep.sample(guided(2), x, solver=calibration, cond=cond), 0.5 + 0.5 * x) < 1e-3
+    with pytest.raises(ValueError, match="guidance up to scale 6"):
+        fewstep.sample(guided(7), x, solver=calibration, cond=cond)
 
 
 def test_a_fit_that_loses_is_replaced_by_the_default(monkeypatch):
@@ -122,7 +149,9 @@ def test_a_fit_that_loses_is_replaced_by_the_default(monkeypatch):
     model = MIXTURE.model(SCHEDULES["linear"])
     calibration = calibrate(model)
     assert "no better" in str(calibration)
-    np.testing.assert_array_equal(fewstep.sample(model, NOISE, solver=calibration), fewstep.sample(model, NOISE, 5))
+    np.testing.assert_array_equal(
+        fewstep.sample(model, NOISE, solver=calibration), fewstep.sample(model, NOISE, 5)
+    )
 
 
 class Counting:

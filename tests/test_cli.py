@@ -91,7 +91,16 @@ def test_another_runs_output_is_kept_unless_asked(models, tmp_path, out):
 
 
 def test_resumes_after_a_kill(models, tmp_path):
-    arguments = ["sample", str(models / "ddpm"), "--nfe", "3", "--count", "150", "--batch-size", "2"]
+    arguments = [
+        "sample",
+        str(models / "ddpm"),
+        "--nfe",
+        "3",
+        "--count",
+        "150",
+        "--batch-size",
+        "2",
+    ]
     process = subprocess.Popen([sys.executable, "-m", "fewstep", *arguments, "--out", "killed"])
     while not (tmp_path / "killed/000005.png").exists() and process.poll() is None:
         time.sleep(0.005)
@@ -107,12 +116,28 @@ def test_resumes_after_a_kill(models, tmp_path):
 
 def test_two_processes_match_one(models, tmp_path):
     def both(*arguments, out):
-        launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        launch = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+        ]
         command = [*launch, "--nproc-per-node=2", "-m", "fewstep", *map(str, arguments)]
         subprocess.run([*command, "--out", f"two{out}"], check=True, timeout=240)
         run(*arguments, "--out", f"one{out}")
 
-    both("calibrate", models / "ddpm", "--nfe", 4, "--samples", 24, "--batch-size", 8, out=".safetensors")
+    both(
+        "calibrate",
+        models / "ddpm",
+        "--nfe",
+        4,
+        "--samples",
+        24,
+        "--batch-size",
+        8,
+        out=".safetensors",
+    )
     one, two = (fewstep.load(f"{name}.safetensors") for name in ("one", "two"))
     assert one.scores[4].fitted and one.evaluations == two.evaluations
     assert one.plans[4].levels == two.plans[4].levels
@@ -124,12 +149,22 @@ def test_two_processes_match_one(models, tmp_path):
 
 def test_calibrate_compare_and_sample_with_prompts(models, tmp_path):
     (tmp_path / "prompts.txt").write_text("a cat\na dog\n")
-    model = models / "stable_diffusion", "--prompt-file", "prompts.txt", "--guidance", 3, "--size", "16x24"
+    model = (
+        models / "stable_diffusion",
+        "--prompt-file",
+        "prompts.txt",
+        "--guidance",
+        3,
+        "--size",
+        "16x24",
+    )
     run("calibrate", *model, "--nfe", "3", "--samples", 8, "--out", "c.safetensors")
     assert fewstep.load("c.safetensors").shape == (4, 12, 8)
     solvers = "--solver", "c.safetensors", "--solver", "stock", "--solver", "ddpm@trailing"
     sizes = "--nfe", "3, 4", "--samples", 4, "--reference-nfe", 10, "--tolerance", 1000
-    assert "fewstep.load('c.safetensors')" in run("compare", *model, *solvers, *sizes, "--cache", "cache")
+    assert "fewstep.load('c.safetensors')" in run(
+        "compare", *model, *solvers, *sizes, "--cache", "cache"
+    )
     assert len(json.loads((tmp_path / "comparison.json").read_text())["results"]) == 5
     run("sample", *model, "--solver", "c.safetensors", "--nfe", 3, "--out", "images")
     assert pixels(tmp_path / "images").shape == (2, 24, 16, 3)

@@ -72,7 +72,9 @@ def test_a_pipelines_page_keeps_text_as_text(tmp_path):
     assert [result.nfe for result in comparison.results] == [2, 3, 3, 4]  # PNDM adds a call
     comparison.save_html(tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
-    assert "<script" not in page and "&lt;script&gt;" in page and "http" not in page.split("base64")[0]
+    assert (
+        "<script" not in page and "&lt;script&gt;" in page and "http" not in page.split("base64")[0]
+    )
     assert page.count("data:image/png") == 5
     comparison.save_json(tmp_path / "data.json")
     assert json.loads((tmp_path / "data.json").read_text())["results"][0]["name"] == text

@@ -48,7 +48,10 @@ def test_guided_sample_follows_its_arguments():
         return fewstep.sample(model, x, nfe, cond=torch.ones(3))
 
     fast, x = compiled(draw), torch.randn(3, 16, 2)
-    options = {"guidance": fewstep.ClassifierFree(3.0, 0.0, 0.5), "threshold": fewstep.DynamicThreshold()}
+    options = {
+        "guidance": fewstep.ClassifierFree(3.0, 0.0, 0.5),
+        "threshold": fewstep.DynamicThreshold(),
+    }
     for name in ("flow", "linear"):
         model = fewstep.Model(net, SCHEDULES[name], "v", **options)
         torch.testing.assert_close(fast(model, x, 3), draw(model, x, 3))
@@ -57,7 +60,9 @@ def test_guided_sample_follows_its_arguments():
 @pytest.mark.parametrize("solver", ["auto", "tuned"])
 @pytest.mark.parametrize("inside", [True, False])
 def test_a_policy_loop_round_the_scheduler(solver, inside, tuned):
-    scheduler = fewstep.Scheduler.from_config(SOURCE.config, solver=tuned if solver == "tuned" else solver)
+    scheduler = fewstep.Scheduler.from_config(
+        SOURCE.config, solver=tuned if solver == "tuned" else solver
+    )
     scheduler.set_timesteps(4)
 
     def act(x):
@@ -65,7 +70,11 @@ def test_a_policy_loop_round_the_scheduler(solver, inside, tuned):
             scheduler.set_timesteps(4)
         for t in scheduler.timesteps:
             output = net(x, t.expand(len(x)))
-            x = scheduler.step(output, t, x).prev_sample if inside else scheduler.step(output, t, x, return_dict=False)[0]
+            x = (
+                scheduler.step(output, t, x).prev_sample
+                if inside
+                else scheduler.step(output, t, x, return_dict=False)[0]
+            )
         return x
 
     fast = compiled(act)

@@ -60,12 +60,16 @@ def test_sample_does_not_sync_until_its_loop_is_done(solver):
             if step.number == 5:
                 stack.close()
 
-        result = fewstep.sample(MODEL, x, 6, solver=solver, seed=[1, 2, 3], callback=allow_the_final_check)
+        result = fewstep.sample(
+            MODEL, x, 6, solver=solver, seed=[1, 2, 3], callback=allow_the_final_check
+        )
     assert result.isfinite().all()
 
 
 def test_the_scheduler_does_not_sync_before_its_last_step(solver):
-    scheduler = fewstep.Scheduler.from_config(d.UniPCMultistepScheduler(**SD_CONFIG).config, solver=solver)
+    scheduler = fewstep.Scheduler.from_config(
+        d.UniPCMultistepScheduler(**SD_CONFIG).config, solver=solver
+    )
     x = torch.randn(3, *SHAPE, device="cuda")
     for guard in (contextlib.nullcontext, no_syncs):
         scheduler.set_timesteps(6, device="cuda")
@@ -88,7 +92,9 @@ def replayed(function, x):
 
 @pytest.mark.parametrize("interface", ["sample", "scheduler"])
 def test_cuda_graph(solver, interface):
-    scheduler = fewstep.Scheduler.from_config(d.UniPCMultistepScheduler(**SD_CONFIG).config, solver=solver)
+    scheduler = fewstep.Scheduler.from_config(
+        d.UniPCMultistepScheduler(**SD_CONFIG).config, solver=solver
+    )
     scheduler.set_timesteps(6, device="cuda")
 
     def draw(x):
@@ -105,7 +111,10 @@ def test_cuda_graph(solver, interface):
 
 
 def test_guidance_and_thresholding_compile_and_capture():
-    options = {"guidance": fewstep.ClassifierFree(3.0, 0, 0.5), "threshold": fewstep.DynamicThreshold()}
+    options = {
+        "guidance": fewstep.ClassifierFree(3.0, 0, 0.5),
+        "threshold": fewstep.DynamicThreshold(),
+    }
     model, cond = fewstep.Model(net, SCHEDULES["sd"], "v", **options), torch.ones(3, device="cuda")
 
     def draw(x):
@@ -118,7 +127,9 @@ def test_guidance_and_thresholding_compile_and_capture():
 
 def test_calibrating_a_half_precision_pipeline():
     pipe = stable_diffusion().to("cuda", torch.float16)
-    tuned = fewstep.calibrate(pipe, nfe=4, prompts=["a cat"], samples=16, batch_size=8, progress=False)
+    tuned = fewstep.calibrate(
+        pipe, nfe=4, prompts=["a cat"], samples=16, batch_size=8, progress=False
+    )
     assert tuned.scores[4].fitted
     scheduler = fewstep.Scheduler.from_config(pipe.scheduler.config, solver=tuned)
     assert call(pipe, stable_diffusion, scheduler, num_inference_steps=4).dtype == torch.float16

@@ -26,7 +26,9 @@ def conditional(rows):
 )
 def test_classifier_free_is_one_batched_call(cond, null):
     rows = []
-    model = fewstep.Model(conditional(rows), LINEAR, "data", guidance=fewstep.ClassifierFree(3, null))
+    model = fewstep.Model(
+        conditional(rows), LINEAR, "data", guidance=fewstep.ClassifierFree(3, null)
+    )
     expected = fewstep.sample(Gaussian(0.25 + 3 * 0.75).model(LINEAR), X, 6)
     torch.testing.assert_close(fewstep.sample(model, X, 6, cond=cond), expected)
     assert rows == [6] * 6

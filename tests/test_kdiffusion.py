@@ -13,7 +13,11 @@ MIXTURE = Mixture.random(32, components=4)
 def denoiser(request, k_diffusion):
     net = MIXTURE.model(SCHEDULES["sd"], request.param).net
     external = k_diffusion.external
-    wrapper = external.DiscreteEpsDDPMDenoiser if request.param == "noise" else external.DiscreteVDDPMDenoiser
+    wrapper = (
+        external.DiscreteEpsDDPMDenoiser
+        if request.param == "noise"
+        else external.DiscreteVDDPMDenoiser
+    )
     alphas_cumprod = torch.tensor(np.cumprod(1 - SD_BETAS), dtype=torch.float32)
     return wrapper(lambda x, t, bias=0.0: net(x, t) + bias, alphas_cumprod, False)
 
@@ -32,11 +36,29 @@ def denoiser(request, k_diffusion):
 )
 def test_agrees_with_k_diffusion(k_diffusion, denoiser, theirs, solver):
     sigmas, results, calls = denoiser.get_sigmas(9), [], ([], [])
-    noisy = {"noise_sampler": lambda a, b: (NOISE * 50 * a).sin()} if theirs.endswith(("al", "sde")) else {}
+    noisy = (
+        {"noise_sampler": lambda a, b: (NOISE * 50 * a).sin()}
+        if theirs.endswith(("al", "sde"))
+        else {}
+    )
     for sampler, own, seen in zip(
-        (getattr(k_diffusion.sampling, f"sample_{theirs}"), fewstep.k_sample), ({}, {"solver": solver}), calls, strict=True
+        (getattr(k_diffusion.sampling, f"sample_{theirs}"), fewstep.k_sample),
+        ({}, {"solver": solver}),
+        calls,
+        strict=True,
     ):
-        results.append(sampler(denoiser, NOISE * sigmas[0], sigmas, {"bias": 0.01}, seen.append, True, **noisy, **own))
+        results.append(
+            sampler(
+                denoiser,
+                NOISE * sigmas[0],
+                sigmas,
+                {"bias": 0.01},
+                seen.append,
+                True,
+                **noisy,
+                **own,
+            )
+        )
     torch.testing.assert_close(*results, atol=3e-4, rtol=0)
     for expected, got in zip(*calls, strict=True):
         torch.testing.assert_close(got, {key: expected[key] for key in got}, atol=3e-4, rtol=1e-4)

@@ -30,7 +30,9 @@ def test_order(solver, name):
     # As fine as rounding allows, so that the leading term dominates.
     for steps in (320, 640) if solver.order > 2 else (600, 1200):
         times = lambda_grid(schedule, steps)
-        result = fewstep.sample(problem.model(schedule), x, solver=solver, grid=times, start=times[0])
+        result = fewstep.sample(
+            problem.model(schedule), x, solver=solver, grid=times, start=times[0]
+        )
         errors.append(rms(result, problem.solution(x, *schedule.levels(times[[0, -1]]))))
     assert np.log2(errors[0] / errors[1]) == pytest.approx(solver.order, abs=0.2)
 

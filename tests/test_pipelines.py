@@ -22,9 +22,10 @@ def assert_same(a, b, tolerance=1e-4):
 
 
 def variant(pipe, kind):
-    other = kind(**{k: v for k, v in pipe.components.items()}, **(
-        {"requires_safety_checker": False} if "safety_checker" in pipe.components else {}
-    ))
+    other = kind(
+        **dict(pipe.components.items()),
+        **({"requires_safety_checker": False} if "safety_checker" in pipe.components else {}),
+    )
     other.set_progress_bar_config(disable=True)
     return other
 
@@ -46,13 +47,24 @@ def test_one_line_swap_makes_n_calls(build):
         (d.DDIMScheduler, {"clip_sample": False, "timestep_spacing": "leading"}, "ddim", "leading"),
         (d.DPMSolverMultistepScheduler, {"timestep_spacing": "trailing"}, "dpmpp-2m", "trailing"),
         (d.UniPCMultistepScheduler, {"timestep_spacing": "trailing"}, "unipc-2", "trailing"),
-        (d.UniPCMultistepScheduler, {"timestep_spacing": "trailing", "solver_order": 3}, "unipc-3", "trailing"),
+        (
+            d.UniPCMultistepScheduler,
+            {"timestep_spacing": "trailing", "solver_order": 3},
+            "unipc-3",
+            "trailing",
+        ),
     ],
 )
 def test_agrees_with_diffusers_on_betas(build, stock, settings, solver, grid):
     pipe = build()
-    expected = call(pipe, build, stock.from_config(pipe.scheduler.config, **settings), num_inference_steps=8)
-    assert_same(call(pipe, build, ours(pipe, solver=solver, grid=grid), num_inference_steps=8), expected, 3e-4)
+    expected = call(
+        pipe, build, stock.from_config(pipe.scheduler.config, **settings), num_inference_steps=8
+    )
+    assert_same(
+        call(pipe, build, ours(pipe, solver=solver, grid=grid), num_inference_steps=8),
+        expected,
+        3e-4,
+    )
 
 
 def test_agrees_with_diffusers_euler():
@@ -61,7 +73,13 @@ def test_agrees_with_diffusers_euler():
     expected = call(pipe, sdxl, stock, num_inference_steps=8, latents=noise)
     # diffusers' Euler starts from beta * noise here, and its other schedulers from the noise.
     beta = (1 - stock.alphas_cumprod[-1]).sqrt()
-    result = call(pipe, sdxl, ours(pipe, solver="euler", grid="trailing"), num_inference_steps=8, latents=beta * noise)
+    result = call(
+        pipe,
+        sdxl,
+        ours(pipe, solver="euler", grid="trailing"),
+        num_inference_steps=8,
+        latents=beta * noise,
+    )
     assert_same(result, expected)
 
 
@@ -94,15 +112,22 @@ def test_ddim_pipeline_with_eta_and_clipping():
         call(pipe, ddpm, ours(pipe, solver="auto"), **options)
 
 
-@pytest.mark.parametrize("kind", [d.StableDiffusionImg2ImgPipeline, d.StableDiffusionInpaintPipeline])
+@pytest.mark.parametrize(
+    "kind", [d.StableDiffusionImg2ImgPipeline, d.StableDiffusionInpaintPipeline]
+)
 def test_img2img_and_inpainting_agree_with_diffusers(kind):
     pipe = variant(stable_diffusion(), kind)
     options = {"image": IMAGE, "strength": 0.6, "num_inference_steps": 10}
     if kind is d.StableDiffusionInpaintPipeline:
         options["mask_image"] = (torch.arange(16) < 8).float().expand(1, 1, 16, 16)
-    stock = d.DPMSolverMultistepScheduler.from_config(pipe.scheduler.config, timestep_spacing="trailing")
+    stock = d.DPMSolverMultistepScheduler.from_config(
+        pipe.scheduler.config, timestep_spacing="trailing"
+    )
     expected = call(pipe, stable_diffusion, stock, **options)
-    assert_same(call(pipe, stable_diffusion, ours(pipe, solver="dpmpp-2m", grid="trailing"), **options), expected)
+    assert_same(
+        call(pipe, stable_diffusion, ours(pipe, solver="dpmpp-2m", grid="trailing"), **options),
+        expected,
+    )
     for solver in ("auto", "dpm-3", "heun", "ddpm"):
         assert call(pipe, stable_diffusion, ours(pipe, solver=solver), **options).isfinite().all()
 
@@ -194,7 +219,10 @@ def test_flux_latents_are_unpacked_as_the_pipeline_does():
     from fewstep.bands import Layout
 
     latents = embeds(2, 4, 8, 12)
-    packed, layout = d.FluxPipeline._pack_latents(latents, 2, 4, 8, 12), Layout.packed((24, 16), 4, 6)
+    packed, layout = (
+        d.FluxPipeline._pack_latents(latents, 2, 4, 8, 12),
+        Layout.packed((24, 16), 4, 6),
+    )
     assert layout.to_canvas(packed, TORCH)[:, :, 0].equal(latents)
     assert layout.from_canvas(latents[:, :, None], TORCH).equal(packed)
 
@@ -205,7 +233,9 @@ def test_a_calibration_travels_with_its_pipeline_and_refuses_misuse(tmp_path):
     options = {"num_inference_steps": 4, "guidance_scale": 3}
     expected = call(pipe, stable_diffusion, ours(pipe, solver=tuned), **options)
     pipe.save_pretrained(tmp_path)
-    assert_same(call(d.DiffusionPipeline.from_pretrained(tmp_path), stable_diffusion, **options), expected)
+    assert_same(
+        call(d.DiffusionPipeline.from_pretrained(tmp_path), stable_diffusion, **options), expected
+    )
     for change, message in [
         ({"guidance_scale": 7}, "guidance"),
         ({"num_inference_steps": 5}, r"nfe in \[4\]"),

@@ -51,7 +51,9 @@ def test_v3_with_trivial_statistics(values, form):
     else:  # exact for a data prediction that is linear in lambda, once it has two points
         model = fewstep.Model(lambda x, t: SCHEDULE.lam(t)[:, None], SCHEDULE, "data")
         solver = fewstep.DPMSolverV3(statistics, 2, corrector=False)
-        steps = fewstep.trajectory(model, np.zeros((1, 1)), 4, solver=solver, grid="lambda", end=1e-3)
+        steps = fewstep.trajectory(
+            model, np.zeros((1, 1)), 4, solver=solver, grid="lambda", end=1e-3
+        )
         start, end = SCHEDULE.levels([steps[-2].time, steps[-1].time])
         keep = end.beta / start.beta
         exact = keep * (steps[-2].x - start.alpha * (start.lam - 1)) + end.alpha * (end.lam - 1)

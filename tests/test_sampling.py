@@ -65,7 +65,9 @@ def test_part_way_start(name):
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
-@pytest.mark.parametrize(("solver", "predicts"), [("auto", "data"), ("dpm-2", "noise"), ("heun", "v")])
+@pytest.mark.parametrize(
+    ("solver", "predicts"), [("auto", "data"), ("dpm-2", "noise"), ("heun", "v")]
+)
 def test_inversion_returns_the_noise(name, solver, predicts):
     problem, x = Mixture.random(4), normal(3, 4)
     model = problem.model(SCHEDULES[name], predicts)
@@ -91,7 +93,10 @@ def test_gradients_only_when_asked_for():
 
 def test_a_network_may_reuse_its_output_buffer():
     inner, buffer = Gaussian().model(LINEAR), torch.empty(2, 3)
-    reusing, x = fewstep.Model(lambda x, t: buffer.copy_(inner.net(x, t)), LINEAR, "data"), torch.ones(2, 3)
+    reusing, x = (
+        fewstep.Model(lambda x, t: buffer.copy_(inner.net(x, t)), LINEAR, "data"),
+        torch.ones(2, 3),
+    )
     torch.testing.assert_close(fewstep.sample(reusing, x, 8), fewstep.sample(inner, x, 8))
 
 
@@ -151,13 +156,17 @@ def test_bad_requests_fail_before_any_call(options, message):
 def test_names_may_be_typed_loosely():
     model, x = Gaussian().model(LINEAR), normal(2, 3)
     loose = fewstep.sample(model, x, np.int64(4), solver="DPM++ 2M", grid="Karras")
-    np.testing.assert_array_equal(loose, fewstep.sample(model, x, 4, solver="dpmpp-2m", grid="karras"))
+    np.testing.assert_array_equal(
+        loose, fewstep.sample(model, x, 4, solver="dpmpp-2m", grid="karras")
+    )
 
 
 @pytest.mark.parametrize("threshold", [None, fewstep.Clip(), fewstep.DynamicThreshold()])
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_nan_is_never_silent(library, threshold):
-    model = fewstep.Model(lambda x, t: x * (np.nan if t[0] > 0.9 else 1), LINEAR, threshold=threshold)
+    model = fewstep.Model(
+        lambda x, t: x * (np.nan if t[0] > 0.9 else 1), LINEAR, threshold=threshold
+    )
     with pytest.raises(FloatingPointError, match="NaN"):
         fewstep.sample(model, LIBRARIES[library](normal(2, 3)), 4)
 

@@ -14,7 +14,9 @@ from tests.pipelines import SD_CONFIG
 NOISE = torch.tensor(normal(3, 4, 2), dtype=torch.float32)
 SOURCES = {
     "noise": d.DPMSolverMultistepScheduler(**SD_CONFIG),
-    "v": d.DDIMScheduler(prediction_type="v_prediction", rescale_betas_zero_snr=True, clip_sample=False),
+    "v": d.DDIMScheduler(
+        prediction_type="v_prediction", rescale_betas_zero_snr=True, clip_sample=False
+    ),
     "velocity": d.FlowMatchEulerDiscreteScheduler(shift=3.0),
 }
 
@@ -45,8 +47,12 @@ def test_same_as_sample(solver, predicts, grid):
     assert scheduler.source.predicts == predicts
     assert len(scheduler.timesteps) == 11 and len(scheduler.sigmas) == 12
     seeds = [torch.Generator().manual_seed(0) for _ in range(2)]
-    expected = fewstep.sample(model_for(scheduler), NOISE, 11, solver=solver, grid=grid, seed=seeds[0])
-    torch.testing.assert_close(loop(scheduler, NOISE, generator=seeds[1]), expected, atol=2e-4, rtol=1e-4)
+    expected = fewstep.sample(
+        model_for(scheduler), NOISE, 11, solver=solver, grid=grid, seed=seeds[0]
+    )
+    torch.testing.assert_close(
+        loop(scheduler, NOISE, generator=seeds[1]), expected, atol=2e-4, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("solver", ["auto", "dpm-3", "heun", "unipc-2"])
@@ -70,7 +76,8 @@ def test_an_edit_between_steps_is_kept(solver):
     for t in scheduler.timesteps[:3]:
         x = scheduler.step(output, t, torch.ones(1, 2)).prev_sample
     plain, edited = (
-        copy.deepcopy(scheduler).step(output, scheduler.timesteps[3], x + shift)[0] for shift in (0, 1)
+        copy.deepcopy(scheduler).step(output, scheduler.timesteps[3], x + shift)[0]
+        for shift in (0, 1)
     )
     assert ((edited - plain) > 0.5).all()
 
@@ -112,7 +119,9 @@ def test_threads_share_a_scheduler():
 
 
 def test_clipping_counts_only_where_the_source_clips():
-    clipping = d.DDPMScheduler(100, beta_schedule="squaredcos_cap_v2", clip_sample=True, clip_sample_range=0.5)
+    clipping = d.DDPMScheduler(
+        100, beta_schedule="squaredcos_cap_v2", clip_sample=True, clip_sample_range=0.5
+    )
     scheduler = prepared(clipping, 5)
     assert scheduler.timesteps.dtype == torch.int64
     assert loop(scheduler, NOISE).abs().max() == 0.5
@@ -125,8 +134,12 @@ def test_clipping_counts_only_where_the_source_clips():
 
 def test_default_flow_config_and_switching_back():
     scheduler = prepared(d.FlowMatchEulerDiscreteScheduler(), 4)
-    assert scheduler.timesteps.tolist() == [1000, 750, 500, 250] and scheduler.config.max_shift == 1.15
-    assert d.DDIMScheduler.from_config(prepared(SOURCES["noise"], 4).config).config.beta_end == 0.012
+    assert (
+        scheduler.timesteps.tolist() == [1000, 750, 500, 250] and scheduler.config.max_shift == 1.15
+    )
+    assert (
+        d.DDIMScheduler.from_config(prepared(SOURCES["noise"], 4).config).config.beta_end == 0.012
+    )
     assert prepared(SOURCES["velocity"], 1000).sigmas[-2] == pytest.approx(0.003, abs=1e-5)
 
 

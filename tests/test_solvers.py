@@ -1,5 +1,6 @@
 """Identities between solvers, and the cases on which other samplers break."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -53,7 +54,7 @@ def test_deis_is_the_textbook_algorithm():
 
         return quad(integrand, nodes[0], end)[0]
 
-    for i, (s, t) in enumerate(zip(times, times[1:], strict=False)):
+    for i, (s, t) in enumerate(itertools.pairwise(times)):
         noises.insert(0, model.net(x, np.full(len(x), s)))
         nodes = times[i::-1][: 3 if i >= 2 else 1]
         integral = sum(coefficient(nodes, j, t) * noises[j] for j in range(len(nodes)))
@@ -70,7 +71,10 @@ def test_every_target_gives_the_same_sample(solver):
 
 
 @settings(derandomize=True, deadline=None, max_examples=500)
-@given(*map(st.sampled_from, (sorted(fewstep.SOLVERS), sorted(SCHEDULES), sorted(GRIDS), TARGETS)), st.integers(1, 30))
+@given(
+    *map(st.sampled_from, (sorted(fewstep.SOLVERS), sorted(SCHEDULES), sorted(GRIDS), TARGETS)),
+    st.integers(1, 30),
+)
 def test_any_combination_is_finite_in_exactly_nfe_calls(solver, name, grid, predicts, nfe):
     problem = Gaussian()
     model = problem.model(SCHEDULES[name], predicts)
@@ -106,7 +110,9 @@ def test_stochastic_solvers_draw_the_right_distribution(solver, name):
 
 def test_cosine_betas_on_a_karras_grid():
     schedule, problem = fewstep.DiscreteVP(COSINE_BETAS, integer=True), Gaussian()
-    result = fewstep.sample(problem.model(schedule, "noise"), X, 20, solver="dpmpp-2m", grid="karras")
+    result = fewstep.sample(
+        problem.model(schedule, "noise"), X, 20, solver="dpmpp-2m", grid="karras"
+    )
     assert len(set(problem.times)) == 20
     assert rms(result, 0.3 + 0.5 * X) < 0.04
 

@@ -4,6 +4,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -47,8 +48,8 @@ class Backend(ABC):
     def times(self, time: float, like: Array) -> Array:
         return self.xp.full((like.shape[0],), time, dtype=like.dtype)
 
-    def combine(self, slots: Mapping[int, Array], terms: Terms) -> Array:
-        """The weighted sum, as a new array."""
+    def combine(self, slots: Mapping[int, Array], terms: Terms, overwrite: bool = False) -> Array:
+        """The weighted sum, as a new array, or with `overwrite` perhaps in the first one."""
         total = slots[terms[0][0]] * terms[0][1]
         for slot, weight in terms[1:]:
             total += slots[slot] * weight
@@ -98,6 +99,13 @@ class NumPy(Backend):
 
 
 class Jax(Backend):
+    @cached_property
+    def _fused(self) -> Any:
+        def total(arrays: list[Array], weights: list[Any]) -> Array:
+            return Backend.combine(self, dict(enumerate(arrays)), list(enumerate(weights)))
+
+        return sys.modules["jax"].jit(total)
+
     @property
     def xp(self) -> Any:
         return sys.modules["jax"].numpy
@@ -109,6 +117,10 @@ class Jax(Backend):
         # Under jit, a constant that was traced could not be cached.
         with sys.modules["jax"].ensure_compile_time_eval():
             return self.xp.asarray(values, dtype=like.dtype)
+
+    def combine(self, slots: Mapping[int, Array], terms: Terms, overwrite: bool = False) -> Array:
+        """Outside jit, each operation costs a dispatch and an array, so fuse them."""
+        return self._fused([slots[slot] for slot, _ in terms], [weight for _, weight in terms])
 
     def matmul(self, a: Array, b: Array) -> Array:
         return self.xp.matmul(a, b, precision="highest")
@@ -163,13 +175,13 @@ class Torch(Backend):
     def times(self, time: float, like: Array) -> Array:
         return like.new_full((like.shape[0],), time)
 
-    def combine(self, slots: Mapping[int, Array], terms: Terms) -> Array:
+    def combine(self, slots: Mapping[int, Array], terms: Terms, overwrite: bool = False) -> Array:
         """One pass over memory for each term, and none for a leading weight of 1."""
         slot, weight = terms[0]
         total = slots[slot]
-        borrowed = isinstance(weight, float) and weight == 1.0 and len(terms) > 1
-        if not borrowed:
-            total = total * weight
+        borrowed = not overwrite
+        if not (isinstance(weight, float) and weight == 1.0 and len(terms) > 1):
+            total, borrowed = total * weight if borrowed else total.mul_(weight), False
         for slot, weight in terms[1:]:
             if isinstance(weight, float):
                 total = (total.add if borrowed else total.add_)(slots[slot], alpha=weight)

@@ -13,7 +13,8 @@ from fewstep.schedules import Floats
 RINGS = 12  # bands from the lowest frequency to the highest
 MOST_GROUPS = 16  # channels beyond this many share their weights
 MOST_ROTATED = 128  # channels beyond this many are not rotated
-LONGEST_DCT = 512  # a longer sequence is transformed in blocks
+CORNER = 48  # frequencies told apart along each side of an image, which bounds a step's cost
+LONGEST_DCT = 128  # a longer sequence is transformed in blocks
 MOST_OFFSETS = 1024  # coefficients with an offset of their own
 
 
@@ -66,56 +67,68 @@ class Bands:
     layout: Layout
     rotation: Floats | None  # rows are the principal axes of the channels, strongest first
 
+    @property
+    def corner(self) -> tuple[int, int]:
+        """The height and width of the lowest frequencies, which are told apart."""
+        height, width = self.layout.canvas[2:]
+        return (min(height, CORNER), min(width, CORNER)) if height > 1 else (1, width)
+
+    @property
+    def has_rest(self) -> bool:
+        """Whether a last band holds all that lies outside the corner, in every channel."""
+        return self.corner != self.layout.canvas[2:]
+
     @cached_property
-    def labels(self) -> np.ndarray:
-        """The band of each coefficient, with shape (channels, 1, height, width)."""
+    def corner_labels(self) -> np.ndarray:
+        """The band of each coefficient in the corner, with shape (channels, 1, *corner)."""
         channels, _, height, width = self.layout.canvas
-        frequency = np.hypot(*np.ix_(np.arange(height) / height, np.arange(width) / width))
+        rows, columns = map(np.arange, self.corner)
+        frequency = np.hypot(*np.ix_(rows / height, columns / width))
         # Rings are narrow at low frequencies, where the spectrum changes fastest.
         rings = np.minimum(np.sqrt(frequency / (frequency.max() or 1)) * RINGS, RINGS - 1)
         groups = np.arange(channels) * min(channels, MOST_GROUPS) // channels
         labels = groups[:, None, None, None] * RINGS + rings.astype(int)
         return np.unique(labels, return_inverse=True)[1].reshape(labels.shape)
 
+    def labels(self) -> np.ndarray:
+        """The band of every coefficient of the canvas."""
+        labels = np.full(self.layout.canvas, self.count - 1)
+        labels[..., : self.corner[0], : self.corner[1]] = self.corner_labels
+        return labels
+
     @property
     def count(self) -> int:
-        return int(self.labels.max()) + 1
+        return int(self.corner_labels.max()) + 1 + self.has_rest
 
     @cached_property
     def offset_shape(self) -> tuple[int, int, int, int]:
         """The block of lowest frequencies that offsets cover."""
-        channels, _, height, width = self.layout.canvas
+        channels, (height, width) = self.layout.canvas[0], self.corner
         room = max(MOST_OFFSETS // channels, 1)
         height = min(height, math.isqrt(room))
         return min(channels, MOST_OFFSETS), 1, height, min(width, room // height)
 
-    def padded(self, offset: Floats) -> Floats:
-        """An offset as a full set of coefficients."""
-        coefficients = np.zeros(self.layout.canvas)
-        coefficients[: offset.shape[0], :, : offset.shape[2], : offset.shape[3]] = offset
-        return coefficients
-
     def offset_state(self, offset: Floats) -> Floats:
-        coefficients = self.padded(offset)[None]
+        coefficients = np.zeros((1, *self.layout.canvas[:2], *self.corner))
+        coefficients[0, : offset.shape[0], :, : offset.shape[2], : offset.shape[3]] = offset
         transform = Transform(self.constants(NUMPY, coefficients), NUMPY)
         return np.asarray(transform.inverse(coefficients)[0])
 
-    @cached_property
-    def _matrices(self) -> tuple[Floats | None, ...]:
-        from scipy.fft import dct
+    def constants(self, backend: Backend, like: Array, whole: bool = False) -> "Constants":
+        """Of the transform to the corner, or to the `whole` canvas."""
+        from scipy.fft import idct
 
-        rows, columns = (
-            dct(np.eye(size), axis=0, norm="ortho") if size > 1 else None
-            for size in self.layout.canvas[2:]
-        )
-        return self.rotation, rows, None if columns is None else columns.T
-
-    def constants(self, backend: Backend, like: Array) -> "Constants":
         def bound(matrix: Floats) -> Array:
             return backend.constant(np.ascontiguousarray(matrix), like)
 
-        forward = tuple(None if m is None else bound(m) for m in self._matrices)
-        inverse = tuple(None if m is None else bound(m.T) for m in self._matrices)
+        sizes = self.layout.canvas[2:]
+        rows, columns = (
+            idct(np.eye(kept, size), norm="ortho") if size > 1 else None
+            for kept, size in zip(sizes if whole else self.corner, sizes, strict=True)
+        )
+        matrices = None if columns is None else columns.T, rows, self.rotation
+        forward = tuple(None if m is None else bound(m) for m in matrices)
+        inverse = tuple(None if m is None else bound(m.T) for m in matrices)
         return Constants(astuple(self.layout), forward, inverse)
 
 
@@ -135,18 +148,25 @@ class Transform:
         self._layout, self._backend = Layout(*layout), backend
 
     def forward(self, x: Array) -> Array:
-        return self._apply(self._layout.to_canvas(x, self._backend), self._forward)
+        columns, rows, rotation = self._forward
+        x = self._columns(self._layout.to_canvas(x, self._backend), columns)
+        return self._channels(self._rows(x, rows), rotation)
 
     def inverse(self, coefficients: Array) -> Array:
-        return self._layout.from_canvas(self._apply(coefficients, self._inverse), self._backend)
+        columns, rows, rotation = self._inverse
+        x = self._rows(self._channels(coefficients, rotation), rows)
+        return self._layout.from_canvas(self._columns(x, columns), self._backend)
 
-    def _apply(self, x: Array, matrices: tuple[Array, ...]) -> Array:
-        rotation, rows, columns = matrices
-        matmul, shape = self._backend.matmul, x.shape
-        if columns is not None:
-            x = matmul(x.reshape((-1, shape[-1])), columns).reshape(shape)
-        if rows is not None:
-            x = matmul(rows, x)
-        if rotation is not None:
-            x = matmul(rotation, x.reshape((shape[0], shape[1], -1))).reshape(shape)
-        return x
+    def _columns(self, x: Array, matrix: Array) -> Array:
+        if matrix is None:
+            return x
+        product = self._backend.matmul(x.reshape((-1, x.shape[-1])), matrix)
+        return product.reshape((*x.shape[:-1], -1))
+
+    def _rows(self, x: Array, matrix: Array) -> Array:
+        return x if matrix is None else self._backend.matmul(matrix, x)
+
+    def _channels(self, x: Array, matrix: Array) -> Array:
+        if matrix is None:
+            return x
+        return self._backend.matmul(matrix, x.reshape((*x.shape[:2], -1))).reshape(x.shape)

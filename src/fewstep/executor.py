@@ -7,7 +7,7 @@ from fewstep.arrays import Array, Backend
 from fewstep.bands import Transform
 from fewstep.checks import check_output_shape
 from fewstep.plan import START
-from fewstep.program import FILTERED, FRESH, OUTPUT, STATE, Program
+from fewstep.program import FILTERED, FRESH, OUTPUT, STATE, Program, coefficient_slot
 from fewstep.randomness import NoiseSource, Seed
 from fewstep.thresholds import Limits
 
@@ -18,7 +18,9 @@ class Run:
     def __init__(self, program: Program, backend: Backend, limits: Limits) -> None:
         self.program, self.backend = program, backend
         self.threshold, self._final_threshold = limits
-        self._transform = None if program.transform is None else Transform(program.transform, backend)
+        self._transform = (
+            None if program.transform is None else Transform(program.transform, backend)
+        )
         self.index = 0
         self._stored: dict[int, Array] = {}
         self.draw: Callable[[Array, int], Array] | None = None  # fresh noise for a row
@@ -36,8 +38,12 @@ class Run:
     def step(self, x: Array, output: Array) -> Array:
         """The next state, from the current one and the model's output on it."""
         index, slots, combine = self.index, self._stored, self.backend.combine
-        instructions, levels, transform = self.program.instructions, self.program.levels, self._transform
-        _, _, store, filtered, update, offset, stochastic, release = instructions[index]
+        instructions, levels, transform = (
+            self.program.instructions,
+            self.program.levels,
+            self._transform,
+        )
+        _, _, store, filtered, update, overwrites, offset, stochastic, release = instructions[index]
         check_output_shape(output, x)
         output = self.backend.cast(output, x.dtype)
         if self.threshold is not None:
@@ -47,16 +53,18 @@ class Run:
             slots[index] = combine(slots, store)
         if transform is not None:
             if index == 0:
-                slots[START] = transform.forward(x)
-            slots[index] = transform.forward(slots[index])
+                slots[START] = x * 1.0  # a copy, as the caller may write to its own
+            for source in (index,) if index else (START, 0):
+                whole = slots[source] if self.program.keeps_whole else slots.pop(source)
+                slots[coefficient_slot(source)] = transform.forward(whole)
             slots[FILTERED] = transform.inverse(combine(slots, filtered))
         if stochastic:
             assert self.draw is not None, "seed() comes before the first step"
             slots[FRESH] = self.draw(x, index)
-        x = combine(slots, update)
+        x = combine(slots, update, overwrites)
         if offset is not None:
             x += offset
-        for slot in (STATE, OUTPUT, FRESH, FILTERED, *release):
+        for slot in release:
             slots.pop(slot, None)
         self.index = index + 1
         if self._final_threshold is not None and not levels[index + 1].beta:

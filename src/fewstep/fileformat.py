@@ -100,7 +100,9 @@ def load(path: StrPath) -> Calibration:
                 )
             flat = file.get_tensor("weights")
     except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is truncated, or is not a fewstep calibration: {error}") from error
+        raise ValueError(
+            f"{path} is truncated, or is not a fewstep calibration: {error}"
+        ) from error
     if metadata.get("sha256") != _checksum(metadata.get("description", ""), flat):
         raise ValueError(f"{path} is damaged: its content does not match its checksum.")
     return _calibration(json.loads(metadata["description"]), flat.astype(np.float64))

@@ -68,11 +68,15 @@ class Calibration:
             )
 
     def check_guidance(self, guidance: Mapping[str, Any]) -> None:
-        """Weights fitted at one scale can be worse than none at another."""
-        if guidance != self.guidance:
+        """A fit holds from no guidance up to twice its own scale. Far above, it is worse than none."""
+        used, fitted = dict(guidance), dict(self.guidance)
+        scale, limit = used.pop("scale", 1), 2 * max(fitted.pop("scale", 1), 1)
+        if scale > limit or used != fitted:
             raise ValueError(
-                f"This calibration was made with guidance {dict(self.guidance) or 'off'}, not "
-                f"{dict(guidance) or 'off'}. Calibrate with this guidance, or use solver='auto'."
+                f"This calibration serves guidance up to scale {limit:g}"
+                + (f" with {fitted}" if fitted else "")
+                + f", not {dict(guidance) or 'none'}. Calibrate with this guidance, or use "
+                "solver='auto'."
             )
 
     def limits(self, threshold: Threshold | None) -> Limits:

@@ -112,7 +112,9 @@ class Lambda(_ThroughLowestTime):
     """Equal steps in lambda."""
 
     def between(self, schedule: Schedule, top: Level, bottom: Level, count: int) -> Floats:
-        return schedule.time_at(np.linspace(-math.log(_spacing_top(schedule, top, bottom)), bottom.lam, count))
+        return schedule.time_at(
+            np.linspace(-math.log(_spacing_top(schedule, top, bottom)), bottom.lam, count)
+        )
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,10 @@ class Bell(Grid):
         if lowest.sigma >= top.sigma:
             return np.linspace(top.time, bottom.time, steps + 1)
         centre, sharpness = 2.4, 0.38
-        first, last = expit(sharpness * np.log(np.array([_spacing_top(schedule, top, lowest), lowest.sigma]) / centre))
+        first, last = expit(
+            sharpness
+            * np.log(np.array([_spacing_top(schedule, top, lowest), lowest.sigma]) / centre)
+        )
         # The step to clean data spans more than the others when calls are few, and less when many.
         closing = 1.0 if bottom.beta else 1.3 * (steps / 10) ** -0.6
         way = np.minimum(np.arange(steps + 1) / (steps - 1 + closing), 1)

@@ -81,7 +81,9 @@ class ModelSubject(Subject):
             return None
         return np.moveaxis(self._layout.to_canvas(samples, NUMPY)[:, :, 0], 1, -1) / 2 + 0.5
 
-    def solve_with(self, scheduler: Any, steps: int, seeds: Sequence[int]) -> tuple[np.ndarray, int]:
+    def solve_with(
+        self, scheduler: Any, steps: int, seeds: Sequence[int]
+    ) -> tuple[np.ndarray, int]:
         torch, scheduler = TORCH.xp, copy.deepcopy(scheduler)
         scheduler.set_timesteps(steps)
         time_scale = 1 if self.schedule.discrete else scheduler.config.num_train_timesteps
@@ -95,5 +97,3 @@ class ModelSubject(Subject):
                 output = self._output(scaled(x, t).numpy(), level, seeds)
                 x = scheduler.step(torch.from_numpy(output), t, x).prev_sample
         return x.numpy(), len(scheduler.timesteps)
-
-

@@ -120,7 +120,9 @@ def _lay_out(
 ) -> list[Step]:
     """Place every model call of a run."""
     if inverse and solver.stochastic:
-        raise ValueError("A stochastic solver cannot run towards noise: choose a deterministic one.")
+        raise ValueError(
+            "A stochastic solver cannot run towards noise: choose a deterministic one."
+        )
     if isinstance(grid, tuple):
         if start not in (None, grid[0]) or end not in (None, grid[-1]):
             raise ValueError("With explicit times, start and end can only be the first and last.")
@@ -180,7 +182,9 @@ def _share_calls(solver: Solver, nfe: int, first: Level, last: Level) -> list[St
     layout: list[Stages] = []
     left, skipped = nfe - len(closing), not is_regular(first, inner)
     while left:
-        layout.append(_stages(solver, len(layout) - skipped, left, inner if layout else first, inner))
+        layout.append(
+            _stages(solver, len(layout) - skipped, left, inner if layout else first, inner)
+        )
         left -= 1 + len(layout[-1])
     return layout + closing
 

@@ -1,11 +1,12 @@
 """Lowers a plan to the fewest array operations for one prediction target and kind of array."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fewstep.arrays import Array, Backend, Terms
-from fewstep.bands import Constants
+from fewstep.bands import Bands, Constants
 from fewstep.plan import START, Plan, Weight
 from fewstep.schedules import Level, Schedule
 from fewstep.tape import add_weights
@@ -15,12 +16,17 @@ from fewstep.targets import DATA, Mix, conversion, target_mix
 STATE, OUTPUT, FRESH, FILTERED = -2, -3, -4, -5
 
 
+def coefficient_slot(source: int) -> int:
+    return -10 - source
+
+
 class Instruction(NamedTuple):
     target: Mix  # what the model's output means here
     data: Terms  # the data prediction, from STATE and OUTPUT
     store: Terms  # what later rows read of this call, if anything
     filtered: Terms  # the sum taken band by band, if any
     update: Terms
+    overwrites: bool  # the update may be summed into its first term
     offset: Array | None
     stochastic: bool
     release: tuple[int, ...]  # slots that no later row reads
@@ -32,6 +38,7 @@ class Program(NamedTuple):
     instructions: tuple[Instruction, ...]
     levels: tuple[Level, ...]
     transform: Constants | None
+    keeps_whole: bool  # predictions are read whole, besides their coefficients
     stochastic: bool
 
 
@@ -49,10 +56,18 @@ def lower(
 def _lower(
     plan: Plan, schedule: Schedule, predicts: str, thresholded: bool, backend: Backend, like: Array
 ) -> Program:
-    def bind(weights: dict[int, Weight]) -> Terms:
+    def bind(weights: dict[int, Weight], spent: Sequence[int] = ()) -> Terms:
+        def place(term: tuple[int, Any]) -> tuple[bool, ...]:
+            # A leading weight of 1 saves a pass, and a leading spent array an allocation.
+            slot, weight = term
+            return not (isinstance(weight, float) and weight == 1), slot not in (
+                *spent,
+                FILTERED,
+                FRESH,
+            )
+
         terms = [(slot, _constant(w, backend, like)) for slot, w in weights.items()]
-        # A leading weight of 1 costs nothing.
-        return tuple(sorted(terms, key=lambda term: type(term[1]) is not float or term[1] != 1.0))
+        return tuple(sorted(terms, key=place))
 
     bands = plan.bands
     last_read = {source: i for i, row in enumerate(plan.rows) for source, _ in row.history}
@@ -64,9 +79,8 @@ def _lower(
         to_data = _merge({STATE: data[0], OUTPUT: data[1]})
         if thresholded:
             data, noise = conversion(DATA, row.level)
-        prediction = _merge(
-            *({STATE: w * p[0], OUTPUT: w * p[1]} for w, p in zip(row.mix, (data, noise), strict=True))
-        )
+        parts = zip(row.mix, (data, noise), strict=True)
+        prediction = _merge(*({STATE: w * part[0], OUTPUT: w * part[1]} for w, part in parts))
         history, update, store = dict(row.history), _merge({STATE: row.state}), {}
         if bands or last_read.get(index, index) > index:
             # Stored up to a factor, which the rows that read it apply.
@@ -76,23 +90,39 @@ def _lower(
             newest = history.pop(index)
             update = _merge(update, {slot: newest * w for slot, w in prediction.items()})
         read = {source: w * scales[source] for source, w in history.items()}
-        filtered = bands and {source: w[bands.labels] for source, w in read.items()}
-        update = _merge(update, {FILTERED: 1.0} if bands else read, {FRESH: row.fresh})
-        offset = bands.offset_state(row.offset) if bands else row.offset
+        release = [source for source in read if last_read[source] == index]
+        filtered, offset = {}, row.offset
+        if bands:
+            filtered, read = _split_by_band(bands, read)
+            release += map(coefficient_slot, tuple(release))
+            offset = bands.offset_state(offset)
+        terms = bind(_merge(update, read, {FRESH: row.fresh}) or {STATE: 0.0}, release)
         instructions.append(
             Instruction(
                 target,
                 bind(to_data),
                 bind(store),
-                bind(filtered or {}),
-                bind(update or {STATE: 0.0}),
+                bind(filtered),
+                terms,
+                terms[0][0] in (*release, FILTERED, FRESH),
                 None if offset is None else _constant(offset, backend, like),
                 bool(row.fresh),
-                tuple(source for source in read if last_read[source] == index),
+                (STATE, OUTPUT, FRESH, FILTERED, *release),
             )
         )
-    transform = bands and bands.constants(backend, like)
-    return Program(tuple(instructions), tuple(plan.levels), transform, plan.stochastic)
+    transform = None if bands is None else bands.constants(backend, like)
+    keeps_whole = bands is not None and bands.has_rest
+    return Program(tuple(instructions), tuple(plan.levels), transform, keeps_whole, plan.stochastic)
+
+
+def _split_by_band(
+    bands: Bands, weights: dict[int, Weight]
+) -> tuple[dict[int, Weight], dict[int, Weight]]:
+    """Weights on the corner's coefficients, and on whole arrays. The last band's weight goes on
+    the whole array, and the corner makes up the difference."""
+    rest = {source: float(w[-1]) if bands.has_rest else 0.0 for source, w in weights.items()}
+    corner = {coefficient_slot(s): w[bands.corner_labels] - rest[s] for s, w in weights.items()}
+    return corner, {FILTERED: 1.0, **rest}
 
 
 def _merge(*parts: dict[int, Weight]) -> dict[int, Weight]:

@@ -178,7 +178,9 @@ def _finish_run(
 ) -> Array:
     instructions, levels = run.program.instructions, run.program.levels
     for index in _shown(range(len(instructions)), progress):
-        output = model.output(x, levels[index], instructions[index].target, cond, dtype, run.backend)
+        output = model.output(
+            x, levels[index], instructions[index].target, cond, dtype, run.backend
+        )
         if callback is None:
             x = run.step(x, output)
         else:
@@ -206,7 +208,9 @@ def _adaptive(
     def advance(plan: Plan, x: Array, outputs: list[Array]) -> Array:
         program = lower(plan, schedule, model.predicts, threshold is not None, backend, x)
         run = Run(program, backend, (threshold, threshold))
-        for index, (instruction, row) in enumerate(zip(program.instructions, plan.rows, strict=True)):
+        for index, (instruction, row) in enumerate(
+            zip(program.instructions, plan.rows, strict=True)
+        ):
             if index == len(outputs):
                 outputs.append(model.output(x, row.level, instruction.target, cond, dtype, backend))
             x = run.step(x, outputs[index])

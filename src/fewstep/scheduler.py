@@ -17,11 +17,17 @@ from fewstep.fitted import Calibration
 from fewstep.integrations import saving
 from fewstep.integrations.caller import check_calling_pipeline
 from fewstep.integrations.source import Source, source_class, with_defaults
-from fewstep.integrations.timeline import Request, Timeline, plan_request, read_request, rounded_grid, timeline_at
+from fewstep.integrations.timeline import (
+    Request,
+    Timeline,
+    plan_request,
+    read_request,
+    rounded_grid,
+    timeline_at,
+)
 from fewstep.planning import GridLike, SolverLike, as_grid, as_solver, limits, make_plan
 from fewstep.program import Program, lower
 from fewstep.solvers.single_step import DDIM
-from fewstep.thresholds import Limits
 
 
 class StepOutput(tuple[torch.Tensor, ...]):
@@ -129,7 +135,9 @@ class Scheduler(SchedulerMixin, ConfigMixin):
 
     def __repr__(self) -> str:
         source = self.config["_source_class"]
-        return f"fewstep.Scheduler(for {source}, solver={self.solver!r}, grid={self.config['_grid']})"
+        return (
+            f"fewstep.Scheduler(for {source}, solver={self.solver!r}, grid={self.config['_grid']})"
+        )
 
     def __len__(self) -> int:
         return int(self.config["num_train_timesteps"])
@@ -220,13 +228,21 @@ class Scheduler(SchedulerMixin, ConfigMixin):
     ) -> StepOutput:
         """The result is a tuple and has named fields, whichever `return_dict` asks for."""
         if per_token_timesteps is not None:
-            raise ValueError("fewstep keeps all tokens at one time, so per_token_timesteps cannot be.")
-        session, x, output = self._session(), TORCH.widen(sample), without_variance(model_output, sample)
+            raise ValueError(
+                "fewstep keeps all tokens at one time, so per_token_timesteps cannot be."
+            )
+        session, x, output = (
+            self._session(),
+            TORCH.widen(sample),
+            without_variance(model_output, sample),
+        )
         run, timeline = session.run, session.timeline
         expected = session.first + run.index if run else session.begin_index
         position = _position(timeline, timestep, expected)
         if run is None or position != expected:
-            program = _program(self, timeline.request, timeline.timesteps, position, eta, sample.dtype, x)
+            program = _program(
+                self, timeline.request, timeline.timesteps, position, eta, sample.dtype, x
+            )
             run = session.run = Run(program, TORCH, limits(self.solver, self._source.threshold))
             session.first = position
             run.seed(generator, x)
@@ -313,7 +329,11 @@ def _program(
     plan = plan_request(source, solver, grid, request, position)
     if isinstance(solver, Calibration):
         solver.check_shape(tuple(x.shape[1:]))
-    elif source.flow and dtype.itemsize < 4 and not (request.timesteps or as_solver(solver).stages(0, 2)):
+    elif (
+        source.flow
+        and dtype.itemsize < 4
+        and not (request.timesteps or as_solver(solver).stages(0, 2))
+    ):
         # Flux casts t to the dtype of its latents. Move to times that survive that, in place,
         # as the pipeline is already iterating over them.
         rounded = rounded_grid(plan, source, dtype)

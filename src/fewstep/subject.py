@@ -47,7 +47,9 @@ class Subject(ABC):
         """Samples as (n, height, width, channels) between 0 and 1, if they are images."""
 
     @abstractmethod
-    def solve_with(self, scheduler: Any, steps: int, seeds: Sequence[int]) -> tuple[np.ndarray, int]:
+    def solve_with(
+        self, scheduler: Any, steps: int, seeds: Sequence[int]
+    ) -> tuple[np.ndarray, int]:
         """The samples of a diffusers scheduler, and the calls that it made."""
 
     def caption(self, seed: int) -> str:
@@ -103,5 +105,3 @@ class Subject(ABC):
         target = target_mix(self.predicts, self.schedule, level)
         on_state, on_output = conversion(target, level)[0]
         return on_state * x + on_output * output
-
-

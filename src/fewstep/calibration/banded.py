@@ -71,4 +71,6 @@ def _opening(job: Job, level: Level, seeds: range) -> np.ndarray:
         job.spend(len(seeds))
         return {"data": data}
 
-    return job.piece(f"opening-{level.time}-{seeds.start}-{seeds.stop}", len(seeds), compute)["data"]
+    return job.piece(f"opening-{level.time}-{seeds.start}-{seeds.stop}", len(seeds), compute)[
+        "data"
+    ]

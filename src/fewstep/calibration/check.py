@@ -28,7 +28,10 @@ def checked(
     batches = job.batches(seeds)
 
     def solved(plan: Plan, batch: range) -> np.ndarray:
-        name, cost = f"check-{teacher.plan.nfe}-{plan.nfe}-{batch.start}-{batch.stop}", plan.nfe * len(batch)
+        name, cost = (
+            f"check-{teacher.plan.nfe}-{plan.nfe}-{batch.start}-{batch.stop}",
+            plan.nfe * len(batch),
+        )
         return job.piece(name, cost, lambda: {"x": job.solve(plan, batch)})["x"]
 
     def pooled(errors: Iterable[np.ndarray]) -> np.ndarray:
@@ -36,7 +39,9 @@ def checked(
 
     converged = [(batch, solved(teacher.plan, batch)) for batch in batches]
     default = {
-        nfe: pooled(sample_errors(solved(job.subject.plan(nfe), batch), x) for batch, x in converged)
+        nfe: pooled(
+            sample_errors(solved(job.subject.plan(nfe), batch), x) for batch, x in converged
+        )
         for nfe in _ladder(list(plans), teacher)
     }
     curve = {nfe: float(values.mean()) for nfe, values in default.items()}
@@ -46,7 +51,13 @@ def checked(
         gain = default[nfe] - own
         if gain.mean() > gain.std() / np.sqrt(len(gain)):
             error = float(own.mean())
-            kept[nfe], scores[nfe] = plan, Score(error, curve[nfe], calls_to_reach(curve, error), True)
+            kept[nfe], scores[nfe] = (
+                plan,
+                Score(error, curve[nfe], calls_to_reach(curve, error), True),
+            )
         else:
-            kept[nfe], scores[nfe] = job.subject.plan(nfe), Score(curve[nfe], curve[nfe], nfe, False)
+            kept[nfe], scores[nfe] = (
+                job.subject.plan(nfe),
+                Score(curve[nfe], curve[nfe], nfe, False),
+            )
     return kept, scores

@@ -1,5 +1,6 @@
 """Least-squares weights against each step's residual, for the best of several targets."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -44,7 +45,7 @@ def _fit_target(
     x = tape.start
     symbols: list[Sum] = []
     values: list[Floats] = []
-    for start, end in zip(levels, levels[1:], strict=False):
+    for start, end in itertools.pairwise(levels):
         mix = target_mix(target, schedule, start)
         x, prediction = tape.call(x, start, mix)
         state, data = teacher.state_weights(start), teacher.data_weights(start)

@@ -21,7 +21,9 @@ class Surrogate:
     short vector of coordinates in the span of the teacher's record.
     """
 
-    def __init__(self, teacher: Teacher, levels: list[Level], openings: Nodes, gram: Floats) -> None:
+    def __init__(
+        self, teacher: Teacher, levels: list[Level], openings: Nodes, gram: Floats
+    ) -> None:
         """`gram` is that of the teacher's record, followed by the prediction at each opening."""
         self._levels = levels
         values, vectors = np.linalg.eigh(gram)
@@ -30,10 +32,15 @@ class Surrogate:
         ends = [*levels, teacher.plan.end]
         self._states = np.tensordot([teacher.state_weights(e) for e in ends], record, (1, 1))
         self._data = np.tensordot([teacher.data_weights(e) for e in levels], record, (1, 1))
-        self._openings = {0: self._data[0], **dict(zip(openings, opened.swapaxes(0, 1), strict=True))}
+        self._openings = {
+            0: self._data[0],
+            **dict(zip(openings, opened.swapaxes(0, 1), strict=True)),
+        }
         self._alpha = np.array([level.alpha for level in levels])
         # Until they are measured, take the gains of the best linear denoiser.
-        slopes = _dot(self._data, self._states[:-1]) / (_dot(self._states, self._states)[:-1] + 1e-30)
+        slopes = _dot(self._data, self._states[:-1]) / (
+            _dot(self._states, self._states)[:-1] + 1e-30
+        )
         self._gains = np.clip(self._alpha[:, None] * slopes, 0, 2)
         self._scatter = np.full(len(levels), 0.5)
         self._measured: dict[int, tuple[Floats, float]] = {}

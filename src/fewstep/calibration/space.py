@@ -10,6 +10,8 @@ from fewstep.bands import MOST_ROTATED, Bands, Layout, Transform
 from fewstep.processes import Processes
 from fewstep.schedules import Floats
 
+BLOCK = 2**16  # numbers converted to float64 at once, few enough to stay in the cache
+
 
 def principal_bands(layout: Layout, samples: Sequence[np.ndarray], processes: Processes) -> Bands:
     channels = layout.canvas[0]
@@ -25,14 +27,16 @@ def principal_bands(layout: Layout, samples: Sequence[np.ndarray], processes: Pr
 class Space:
     def __init__(self, bands: Bands, processes: Processes) -> None:
         self.bands, self.processes = bands, processes
-        self._transform = Transform(bands.constants(NUMPY, np.zeros(0, np.float32)), NUMPY)
+        self._transform = Transform(
+            bands.constants(NUMPY, np.zeros(0, np.float32), whole=True), NUMPY
+        )
         canvas = bands.layout.canvas
-        labels = np.broadcast_to(bands.labels, canvas).ravel()
+        labels = bands.labels().ravel()
         self._order = np.argsort(labels, kind="stable")
         self._back = np.argsort(self._order)
         self.labels = labels[self._order]
-        self.sizes = np.bincount(labels)
-        self._spans = list(itertools.pairwise([0, *np.cumsum(self.sizes)]))
+        self._starts = np.searchsorted(self.labels, range(bands.count))
+        self._spans = list(itertools.pairwise([*self._starts, labels.size]))
         # The columns that offsets cover: one row for each frame, all sharing their values.
         channels, _, height, width = bands.offset_shape
         block = self._back.reshape(canvas)[:channels, :, :height, :width]
@@ -45,8 +49,8 @@ class Space:
         coefficients = rows.take(self._back, axis=1).reshape(-1, *self.bands.layout.canvas)
         return np.asarray(self._transform.inverse(coefficients))
 
-    def band_sums(self, rows: np.ndarray) -> Floats:
-        return np.bincount(self.labels, rows.sum(0, dtype=np.float64))
+    def band_products(self, a: np.ndarray, b: np.ndarray) -> Floats:
+        return np.add.reduceat(np.einsum("nc,nc->c", a, b), self._starts, dtype=np.float64)
 
     def means(self, stacks: Sequence[np.ndarray], weights: Sequence[Floats]) -> Floats:
         """Of each array in a stack, over its samples, in the columns that offsets cover."""
@@ -56,23 +60,25 @@ class Space:
         return self.processes.total(sums) / count
 
     def gram(
-        self, stacks: Sequence[np.ndarray], weights: Sequence[Floats], means: Floats | None = None
+        self, stacks: Sequence[np.ndarray], weights: Sequence[Floats], means: Floats
     ) -> Floats:
-        """Inner products between the arrays of a stack in each band, summed over samples.
+        """Inner products between the arrays of a stack in each band, summed over samples,
+        once `means` are taken off.
 
         Each stack is (arrays, samples, coefficients). Sums are in float64, as successive
         predictions are nearly collinear and the fit lives on their differences.
         """
-        parts = []
+        size = len(means)
+        gram, centre = np.zeros((self.bands.count, size, size)), np.zeros((size, self.labels.size))
+        centre[:, self.low] = means[:, None]
         for stack, weight in zip(stacks, weights, strict=True):
-            centre = np.zeros((len(stack), 1, stack.shape[2]))
-            if means is not None:
-                centre[:, 0, self.low] = means[:, None]
-            blocks = []
-            for start, stop in self._spans:
-                block = stack[:, :, start:stop] - centre[:, :, start:stop]
-                block *= np.sqrt(weight)[:, None]
-                flat = block.reshape(len(stack), -1)
-                blocks.append(flat @ flat.T)
-            parts.append(np.stack(blocks))
-        return self.processes.total(parts)
+            root = np.sqrt(weight)[:, None]
+            width = max(BLOCK // (size * len(weight)), 16)
+            for band, (first, last) in enumerate(self._spans):
+                for start in range(first, last, width):
+                    columns = slice(start, min(start + width, last))
+                    block = stack[:, :, columns] - centre[:, None, columns]
+                    block *= root
+                    flat = block.reshape(size, -1)
+                    gram[band] += flat @ flat.T
+        return self.processes.total([gram])

@@ -12,7 +12,6 @@ from scipy.special import expit
 
 from fewstep.calibration.job import Job
 from fewstep.calibration.teacher import Teacher, combined
-from fewstep.metrics import sample_errors
 from fewstep.plan import Plan
 from fewstep.schedules import Floats, Level
 from fewstep.solvers.v3 import DPMSolverV3, Statistics
@@ -70,9 +69,12 @@ def estimate(job: Job, teacher: Teacher, records: Sequence[np.ndarray]) -> Stati
         change = np.gradient(f, lam, axis=0)
         sums.append(np.stack([_pooled(job, v) for v in (f, change, f * f, f * change)]))
     mean, mean_change, square, product = job.processes.total(sums) / len(job.seeds)
-    scaling = (product - mean * mean_change) / np.maximum(square - mean**2, 1e-12)
-    # Where l has made f nearly constant, the slope is noise over noise.
-    scaling = gaussian_filter1d(scaling.clip(-3, 3), 1.0, axis=0, mode="nearest")
+    # Where l has made f nearly constant, the slope is noise over noise. So lean towards l - 1,
+    # which both data and noise prediction obey.
+    prior = 1e-3 * job.processes.total([record[-1].var() * record.shape[1] for record in records])
+    prior = prior / len(job.seeds) + 1e-20
+    scaling = (product - mean * mean_change + prior * (linear - 1)) / (square - mean**2 + prior)
+    scaling = gaussian_filter1d(scaling, 1.0, axis=0, mode="nearest")
     bias = gaussian_filter1d(mean_change - scaling * mean, 1.0, axis=0, mode="nearest")
     table = np.linspace(lam[0], lam[-1], 1201)
     return Statistics(table, *Statistics(lam, linear, scaling, bias).at(table))

@@ -1,5 +1,6 @@
 """Fitting a plan step by step, on the states that it reaches itself."""
 
+import itertools
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 
@@ -15,7 +16,6 @@ from fewstep.store import Arrays
 from fewstep.targets import DATA
 
 WINDOW = 10  # past predictions that a step reads, besides the start noise
-ROBUST = 2
 
 
 def _sources(index: int) -> list[int]:
@@ -24,7 +24,7 @@ def _sources(index: int) -> list[int]:
 
 def fitted_plan(fit: Arrays, levels: Sequence[Level], space: Space) -> Plan:
     rows = []
-    for index, (start, end) in enumerate(zip(levels, levels[1:], strict=False)):
+    for index, (start, end) in enumerate(itertools.pairwise(levels)):
         weights = fit[f"weights-{index}"].astype(np.float64)
         history = tuple(zip(_sources(index), weights, strict=True))
         offset = fit[f"offset-{index}"].astype(np.float64).reshape(space.bands.offset_shape)
@@ -48,9 +48,11 @@ def fit_student(
         calls = [stack.enter_context(closing(job.subject.calls(levels[:-1], b))) for b in batches]
         histories: list[dict[int, np.ndarray]] = [{} for _ in batches]
         states: list[np.ndarray] = []
-        for index, (start, end) in enumerate(zip(levels, levels[1:], strict=False)):
+        for index, (start, end) in enumerate(itertools.pairwise(levels)):
             keep, kept, stacks, responses = kernel(start, end).keep, [], [], []
-            for batch, (call, history, record) in enumerate(zip(calls, histories, records, strict=True)):
+            for batch, (call, history, record) in enumerate(
+                zip(calls, histories, records, strict=True)
+            ):
                 x, data = call.send(states[batch]) if index else next(call)
                 job.spend(len(x))
                 state, history[index] = space.forward(x), space.forward(data)
@@ -62,10 +64,12 @@ def fit_student(
                     np.stack([*reads, teacher.state_weights(end)]), record
                 )
                 slip, effect = state - true_state, history[index] - true_data
-                products = slip * effect, slip * slip, effect * effect
-                responses.append(np.stack([space.band_sums(p) for p in products]))
+                pairs = (slip, effect), (slip, slip), (effect, effect)
+                responses.append(np.stack([space.band_products(*pair) for pair in pairs]))
                 kept.append(keep * x)
-                stacks.append(np.stack([*(history[i] for i in _sources(index)), target - keep * state]))
+                stacks.append(
+                    np.stack([*(history[i] for i in _sources(index)), target - keep * state])
+                )
             weights, offset, guesses, errors = _regress(stacks, space)
             states = [x + space.inverse(guess) for x, guess in zip(kept, guesses, strict=True)]
             fit[f"weights-{index}"], fit[f"offset-{index}"] = weights, offset
@@ -84,19 +88,23 @@ def _regress(
     """Predict the last array of each stack from the others: weights, offset, guesses, errors."""
     processes = space.processes
     emphasis = [np.ones(stack.shape[1]) for stack in stacks]
-    for _ in range(ROBUST):
+    for _ in range(2):  # the second pass discounts the samples that the first fitted worst
         means = space.means(stacks, emphasis)
         weights = least_squares(space.gram(stacks, emphasis, means)).T.astype(np.float32)
-        spread = weights[:, space.labels]
+        spread = weights.take(space.labels, axis=1)
         guesses = [np.einsum("kc,knc->nc", spread, stack[:-1]) for stack in stacks]
         misses = [stack[-1] - guess for stack, guess in zip(stacks, guesses, strict=True)]
         offset = _shrunk_mean(misses, emphasis, space).astype(np.float32)
         for guess, miss in zip(guesses, misses, strict=True):
             guess[:, space.low] += offset
             miss[:, space.low] -= offset
-        errors = [np.sqrt(np.mean(np.square(miss), axis=1, dtype=np.float64)) for miss in misses]
+        errors = [
+            np.linalg.norm(miss, axis=1).astype(float) / miss.shape[1] ** 0.5 for miss in misses
+        ]
         # The aim is the mean error, not its square, which a few samples that change mode dominate.
-        typical = processes.total([e.sum() for e in errors]) / processes.total(list(map(len, errors)))
+        typical = processes.total([e.sum() for e in errors]) / processes.total(
+            list(map(len, errors))
+        )
         emphasis = [1 / np.maximum(e / (typical + 1e-30), 0.3) for e in errors]
     return weights, offset, guesses, errors
 

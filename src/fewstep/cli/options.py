@@ -39,8 +39,12 @@ _OPTIONS = (
     click.option("--frames", type=click.IntRange(1), help="For a video pipeline."),
     click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, help="The first seed."),
     click.option("--batch-size", type=click.IntRange(1), help="Samples in each model call."),
-    click.option("--device", help="Such as cpu, cuda:1 or mps.  [default: the accelerator, if any]"),
-    click.option("--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), default="float32"),
+    click.option(
+        "--device", help="Such as cpu, cuda:1 or mps.  [default: the accelerator, if any]"
+    ),
+    click.option(
+        "--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), default="float32"
+    ),
 )
 
 

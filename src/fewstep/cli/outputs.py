@@ -47,7 +47,9 @@ class Output(ABC):
     def _check_file(self, overwrite: bool, stamp: str | None) -> None:
         check_writable(self.path)
         if self.path.exists() and not overwrite and stamp != self._stamp:
-            raise ValueError(f"{self.path} is not this run's. Choose another --out, or --overwrite.")
+            raise ValueError(
+                f"{self.path} is not this run's. Choose another --out, or --overwrite."
+            )
 
     @property
     def _stamp(self) -> str:
@@ -80,7 +82,9 @@ class Folder(Output):
         if recorded is None and any(not f.name.startswith(".") for f in self.path.glob("*")):
             raise ValueError(f"{self.path} holds files that fewstep did not write. Choose another.")
         if recorded not in (None, self.identity) and not overwrite:
-            keys = sorted(k for k in {*recorded, *self.identity} if recorded.get(k) != self.identity.get(k))
+            keys = sorted(
+                k for k in {*recorded, *self.identity} if recorded.get(k) != self.identity.get(k)
+            )
             raise ValueError(
                 f"{self.path} holds a run with another {', '.join(keys)}. Choose another --out, or "
                 "--overwrite."
@@ -147,7 +151,11 @@ class Archive(Output):
         for index in range(self.count):
             pixels = np.atleast_3d(np.asarray(Image.open(self._parts.path / f"{index:06}.png")))
             if index == 0:
-                header = {"descr": "|u1", "fortran_order": False, "shape": (self.count, *pixels.shape)}
+                header = {
+                    "descr": "|u1",
+                    "fortran_order": False,
+                    "shape": (self.count, *pixels.shape),
+                }
                 np.lib.format.write_array_header_1_0(array, header)
             array.write(pixels.tobytes())
 

@@ -49,7 +49,9 @@ def run(
         missing = processes.gather(output.missing())[0]
         batches = [missing[start : start + size] for start in range(0, len(missing), size)]
         own = processes.share(batches)
-        with tqdm(total=count, initial=count - len(missing), unit="sample", disable=bool(processes.rank)) as bar:
+        with tqdm(
+            total=count, initial=count - len(missing), unit="sample", disable=bool(processes.rank)
+        ) as bar:
 
             def draw(batch: list[int]) -> np.ndarray:
                 samples = call(scheduler, nfe, [options.seed + index for index in batch])

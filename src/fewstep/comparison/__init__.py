@@ -87,7 +87,9 @@ def compare_subject(
             file=sys.stderr,
         )
     results, failures, shown = [], {}, {}
-    with tqdm(total=cost, desc="comparing", unit="eval", disable=not progress, smoothing=0.1) as bar:
+    with tqdm(
+        total=cost, desc="comparing", unit="eval", disable=not progress, smoothing=0.1
+    ) as bar:
         run = Runner(subject, seeds, cache, bar)
         reference = run(converged)[0]
         moved = float(sample_errors(run(halved)[0], reference).mean())
@@ -95,7 +97,8 @@ def compare_subject(
         for entry in contenders:
             try:
                 samples, calls, seconds = run(entry)
-            except (FloatingPointError, IndexError) as error:  # how other schedulers break
+            except (FloatingPointError, IndexError, AssertionError) as error:
+                # The last two are how diffusers breaks when timesteps collide.
                 failures[f"{entry.name}, {entry.nfe} calls"] = f"{type(error).__name__}: {error}"
                 continue
             results.append(_result(entry, calls, samples, reference, seconds))
@@ -122,7 +125,9 @@ def _result(
     errors = sample_errors(samples, reference)
     mean, spread = float(errors.mean()), float(errors.std(ddof=1)) / math.sqrt(len(errors))
     error = (None, None) if entry.stochastic else (mean, spread)
-    return Result(entry.name, calls, *error, *energy_distance(samples, reference), seconds, entry.code)
+    return Result(
+        entry.name, calls, *error, *energy_distance(samples, reference), seconds, entry.code
+    )
 
 
 def _pictures(subject: Subject, seeds: range, samples: np.ndarray) -> np.ndarray | None:

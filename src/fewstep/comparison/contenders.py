@@ -2,7 +2,6 @@
 
 import hashlib
 import sys
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -37,7 +36,9 @@ def entries(subject: Subject, solvers: Any, budgets: Sequence[int]) -> list[Entr
     if solvers is None:
         solvers = [*DEFAULT_SOLVERS, *["stock"] * (subject.stock_scheduler() is not None)]
     if not isinstance(solvers, Mapping):
-        listed = solvers if isinstance(solvers, Iterable) and not isinstance(solvers, str) else [solvers]
+        listed = (
+            solvers if isinstance(solvers, Iterable) and not isinstance(solvers, str) else [solvers]
+        )
         solvers = {}
         for setting in listed:
             name = _name(setting)

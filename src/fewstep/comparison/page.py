@@ -17,8 +17,14 @@ MOST_PIXELS = 192  # along the longer side of each pictured sample
 
 def render(comparison: Comparison) -> str:
     template = (files("fewstep.comparison") / "page.html").read_text(encoding="utf-8")
-    return jinja2.Environment(autoescape=True).from_string(template).render(
-        comparison=comparison, chart=_data_uri("svg+xml", _chart(comparison)), strips=_strips(comparison)
+    return (
+        jinja2.Environment(autoescape=True)
+        .from_string(template)
+        .render(
+            comparison=comparison,
+            chart=_data_uri("svg+xml", _chart(comparison)),
+            strips=_strips(comparison),
+        )
     )
 
 
@@ -72,7 +78,9 @@ def _chart(comparison: Comparison) -> bytes:
                 axis.set_major_formatter("{x:g}")
                 axis.set_minor_formatter(NullFormatter())
         by_calls.set(ylabel="error, with its standard error", xticks=comparison.budgets)
-        figure.legend(lines, [*curves, "tolerance"], loc="outside lower center", ncols=4, frameon=False)
+        figure.legend(
+            lines, [*curves, "tolerance"], loc="outside lower center", ncols=4, frameon=False
+        )
         svg = io.BytesIO()
         figure.savefig(svg, format="svg", metadata={"Date": None})
     return svg.getvalue()

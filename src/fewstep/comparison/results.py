@@ -105,7 +105,10 @@ class Comparison:
     def to_dict(self) -> dict[str, Any]:
         plain = {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
         best = self.recommendation
-        return plain | {"results": list(map(asdict, self.results)), "recommendation": best and asdict(best)}
+        return plain | {
+            "results": list(map(asdict, self.results)),
+            "recommendation": best and asdict(best),
+        }
 
     def save_json(self, path: StrPath) -> None:
         write_atomically(path, json.dumps(self.to_dict(), indent=2).encode())

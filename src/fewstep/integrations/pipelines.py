@@ -47,7 +47,9 @@ class PipelineCall:
         if not self.cond and "batch_size" not in self._parameters:
             raise ValueError(f"{name} needs prompts.")
         for key, parameter in self._parameters.items():
-            required = parameter.default is parameter.empty and parameter.kind < parameter.VAR_POSITIONAL
+            required = (
+                parameter.default is parameter.empty and parameter.kind < parameter.VAR_POSITIONAL
+            )
             if required and key not in (*arguments, *self.cond):
                 raise ValueError(f"{name} needs {key}.")
         self.conditions = count_conditions(self.cond or None)

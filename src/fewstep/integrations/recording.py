@@ -167,7 +167,9 @@ class PipelineSubject(Subject):
             return scheduler
         return diffusers_class(self._config["_source_class"]).from_config(self._config)
 
-    def solve_with(self, scheduler: Any, steps: int, seeds: Sequence[int]) -> tuple[np.ndarray, int]:
+    def solve_with(
+        self, scheduler: Any, steps: int, seeds: Sequence[int]
+    ) -> tuple[np.ndarray, int]:
         scheduler = copy.deepcopy(scheduler)
         step, calls = scheduler.step, itertools.count(1)
 

@@ -47,7 +47,9 @@ def source_class(config: Mapping[str, Any]) -> str:
         defaulted = set(config.get("_use_default_values", ()))
         known = [*BETA_CLASSES, *FLOW_CLASSES]
         known += [n for n in dir(diffusers) if n.endswith("Scheduler") and n not in known]
-        matches = [n for n in known if _defaults(n) and defaulted <= _defaults(n).keys() <= set(config)]
+        matches = [
+            n for n in known if _defaults(n) and defaulted <= _defaults(n).keys() <= set(config)
+        ]
         name = max(matches, key=lambda n: len(_defaults(n)), default=None)
         if name and name not in BETA_CLASSES + FLOW_CLASSES:  # some share all their keys
             name = " or ".join(n for n in matches if _defaults(n).keys() == _defaults(name).keys())

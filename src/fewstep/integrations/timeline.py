@@ -38,7 +38,9 @@ def timeline_at(source: Source, levels: Sequence[Level], device: Any, request: R
     labels = tuple(level.time * source.time_scale for level in levels[:-1])
     if request.timesteps and request.sigmas:  # CogView4 names its times apart from their noise
         if len(request.timesteps) != len(labels):
-            raise ValueError("With both timesteps and sigmas, a solver must make one call for each.")
+            raise ValueError(
+                "With both timesteps and sigmas, a solver must make one call for each."
+            )
         labels = request.timesteps
     whole = not source.flow and all(label.is_integer() for label in labels)
     timesteps = torch.tensor(labels, dtype=torch.int64 if whole else torch.float32, device=device)

@@ -85,7 +85,10 @@ class EulerMaruyama(Solver):
                 x = kernel(start, end, eta=1.0).step(x, prediction)
                 continue
             dt = schedule.direction * (start.time - end.time)
-            drift, diffusion = float(schedule.drift(start.time)), float(schedule.diffusion(start.time))
+            drift, diffusion = (
+                float(schedule.drift(start.time)),
+                float(schedule.diffusion(start.time)),
+            )
             x = (1 - drift * dt) * x - diffusion**2 * dt / start.beta * prediction
             x += diffusion * math.sqrt(dt) * FRESH_NOISE
         return x

@@ -1,5 +1,6 @@
 """Exponential integrators that keep no history: DDIM and the single-step DPM-Solvers."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -77,7 +78,7 @@ def staged_step(tape: Tape, x: Sum, step: Step, mix: Mix) -> tuple[Sum, list[Sum
     first_kernel = kernel(start, step[1], mix)
     x, first = tape.call(x, start, first_kernel.mix)
     result, predictions = first_kernel.step(x, first), [first]
-    for stage, end in zip(step[1:-1], step[2:], strict=True):
+    for stage, end in itertools.pairwise(step):
         _, latest = tape.call(result, stage, mix)
         predictions.append(latest)
         exact, (u,) = kernel(start, end, mix), fractions([stage], start, end)

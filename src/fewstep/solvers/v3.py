@@ -10,7 +10,7 @@ from scipy.interpolate import make_interp_spline
 
 from fewstep.checks import check_count
 from fewstep.schedules import Floats, Level
-from fewstep.solvers.base import Solver, Step, is_regular, usable_points
+from fewstep.solvers.base import Solver, Step, usable_points
 from fewstep.solvers.weights import kernel
 from fewstep.tape import ONE, Sum, Tape, weighted
 from fewstep.targets import DATA
