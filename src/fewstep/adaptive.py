@@ -74,7 +74,7 @@ class Adaptive:
     def _error(self, fine: Array, coarse: Array, previous: Array) -> float:
         size = backend_of(fine).xp.maximum(abs(coarse), abs(previous))
         scaled = (fine - coarse) / (self.rtol * size).clip(self.atol, None)
-        error = float((scaled**2).reshape(fine.shape[0], -1).mean(1).max().item()) ** 0.5
+        error = math.sqrt((scaled**2).reshape(fine.shape[0], -1).mean(1).max().item())
         if not math.isfinite(error):
             raise FloatingPointError("The model returned NaN or infinity.")
         return error

@@ -41,7 +41,7 @@ class Calibration:
     def plan_of(self, nfe: int | None) -> Plan:
         if nfe is None and len(self.plans) == 1:
             nfe = self.budgets[0]
-        if nfe not in self.plans:
+        if nfe is None or nfe not in self.plans:
             raise ValueError(
                 f"This calibration holds plans for nfe in {self.budgets}, not {nfe}. Use one of "
                 "them, or calibrate again."
@@ -68,7 +68,7 @@ class Calibration:
             )
 
     def check_guidance(self, guidance: Mapping[str, Any]) -> None:
-        """A fit holds from no guidance up to twice its own scale. Far above, it is worse than none."""
+        """A fit holds from no guidance to twice its own scale. Far above, it does harm."""
         used, fitted = dict(guidance), dict(self.guidance)
         scale, limit = used.pop("scale", 1), 2 * max(fitted.pop("scale", 1), 1)
         if scale > limit or used != fitted:

@@ -11,7 +11,7 @@ from scipy.special import expit, logit
 from fewstep.checks import check_name
 from fewstep.schedules import Floats, Level, RectifiedFlow, Schedule
 
-# Above this sigma a state is 99.5% noise. It stands in for infinity where a grid is spaced in sigma.
+# Above this sigma a state is 99.5% noise. It stands in for infinity in grids spaced in sigma.
 HIGH_SIGMA = 200.0
 
 
@@ -104,7 +104,7 @@ class Quadratic(_ThroughLowestTime):
     def between(self, schedule: Schedule, top: Level, bottom: Level, count: int) -> Floats:
         origin = schedule.t_low if schedule.discrete else schedule.t_clean
         ends = np.sqrt(np.abs([top.time - origin, bottom.time - origin]))
-        return origin + schedule.direction * np.linspace(ends[0], ends[1], count) ** 2
+        return np.asarray(origin + schedule.direction * np.linspace(ends[0], ends[1], count) ** 2)
 
 
 @dataclass(frozen=True)

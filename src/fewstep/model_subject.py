@@ -50,7 +50,7 @@ class ModelSubject(Subject):
         self._cond = [cond] if isinstance(cond, str) else cond
         self.conditions = count_conditions(self._cond)
         if like is None:
-            parameters = getattr(model.net, "parameters", tuple)()
+            parameters: Any = getattr(model.net, "parameters", tuple)()
             like = next(iter(parameters), TORCH.xp.zeros(()))
         self._like, self._backend = like, backend_of(like)
 
@@ -79,7 +79,8 @@ class ModelSubject(Subject):
     def pictures(self, samples: np.ndarray, seeds: Sequence[int]) -> np.ndarray | None:
         if len(self._layout.shape) != 3 or self._layout.canvas[0] not in (1, 3):
             return None
-        return np.moveaxis(self._layout.to_canvas(samples, NUMPY)[:, :, 0], 1, -1) / 2 + 0.5
+        canvas: np.ndarray = self._layout.to_canvas(samples / 2 + 0.5, NUMPY)
+        return np.moveaxis(canvas[:, :, 0], 1, -1)
 
     def solve_with(
         self, scheduler: Any, steps: int, seeds: Sequence[int]

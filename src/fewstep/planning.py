@@ -14,8 +14,8 @@ from fewstep.fitted import Calibration
 from fewstep.grids import HIGH_SIGMA, Grid, grid_named, whole_times
 from fewstep.plan import Plan
 from fewstep.schedules import Level, Schedule
-from fewstep.solvers import Solver, solver_named
-from fewstep.solvers.base import Step, is_regular
+from fewstep.solvers import solver_named
+from fewstep.solvers.base import Solver, Step, is_regular
 from fewstep.tape import Tape
 from fewstep.targets import sees_data_in_pure_noise
 from fewstep.thresholds import Limits, Threshold
@@ -140,9 +140,9 @@ def _lay_out(
         boundaries[0] = top  # exactly, whatever rounding did on the way
     steps = _with_stages(schedule, boundaries[::-1] if inverse else boundaries, stages)
     if schedule.integer is None:
-        times = {level.time for step in steps for level in step if level.beta}
+        distinct = {level.time for step in steps for level in step if level.beta}
         whole_ends = top.time.is_integer() and bottom.time.is_integer()
-        if whole_ends and len(times) <= top.time - max(bottom.time, 0) + 1:
+        if whole_ends and len(distinct) <= top.time - max(bottom.time, 0) + 1:
             return _on_whole_times(schedule, steps)
     return _on_whole_times(schedule, steps) if schedule.integer else steps
 

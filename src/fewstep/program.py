@@ -91,7 +91,8 @@ def _lower(
             update = _merge(update, {slot: newest * w for slot, w in prediction.items()})
         read = {source: w * scales[source] for source, w in history.items()}
         release = [source for source in read if last_read[source] == index]
-        filtered, offset = {}, row.offset
+        filtered: dict[int, Weight] = {}
+        offset: Weight = row.offset
         if bands:
             filtered, read = _split_by_band(bands, read)
             release += map(coefficient_slot, tuple(release))

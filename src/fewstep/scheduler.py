@@ -68,7 +68,7 @@ class _Session:
     first: int = 0  # the entry of `timesteps` at which the run began
 
 
-class Scheduler(SchedulerMixin, ConfigMixin):
+class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
     """`pipe.scheduler = Scheduler.from_config(pipe.scheduler.config)`.
 
     `num_inference_steps` is the number of model calls. Latents stay in the model's own scale.
@@ -78,7 +78,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):
     init_noise_sigma = 1.0
 
     def __init__(self, **config: Any) -> None:
-        self.register_to_config(**config)
+        self.register_to_config(**config)  # type: ignore[no-untyped-call]
         self._source_config, self._source = self.config, Source(config)
         self.solver: SolverLike = config["_solver"]
         self._sessions: dict[int, _Session] = {}

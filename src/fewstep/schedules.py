@@ -347,7 +347,11 @@ class CustomSchedule(Schedule):
 
         ends = self._angle([self.t_clean, self.t_noise])
         angle = np.clip(np.arctan(np.exp(-_floats(lam))), ends[0], ends[1])
-        return _floats(find_root(lambda t, a: self._angle(t) - a, self._range, args=(angle,)).x)
+
+        def miss(t: Floats, wanted: Floats) -> Floats:
+            return self._angle(t) - wanted
+
+        return _floats(find_root(miss, self._range, args=(angle,)).x)
 
     def prior_scale(self, start: Level) -> float:
         return math.hypot(*self.level(self.t_noise)[1:])

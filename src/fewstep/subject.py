@@ -104,4 +104,4 @@ class Subject(ABC):
     def to_data(self, x: np.ndarray, output: np.ndarray, level: Level) -> np.ndarray:
         target = target_mix(self.predicts, self.schedule, level)
         on_state, on_output = conversion(target, level)[0]
-        return on_state * x + on_output * output
+        return np.asarray(on_state * x + on_output * output)

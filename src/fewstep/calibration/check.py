@@ -12,7 +12,7 @@ from fewstep.plan import Plan
 
 
 def _ladder(budgets: Sequence[int], teacher: Teacher) -> list[int]:
-    """Budgets at which the default solver runs. Near the teacher's, its error would be flattered."""
+    """Budgets at which the default solver runs. Near the teacher's, it would be flattered."""
     longer = [2 * nfe for nfe in budgets] + [3 * max(budgets)]
     return sorted({*budgets, *(nfe for nfe in longer if nfe <= 0.75 * teacher.plan.nfe)})
 

@@ -43,7 +43,7 @@ class Space:
         self.low = np.moveaxis(block, 1, 0).reshape(canvas[1], -1)
 
     def forward(self, x: np.ndarray) -> np.ndarray:
-        return self._transform.forward(x).reshape(len(x), -1).take(self._order, axis=1)
+        return np.take(self._transform.forward(x).reshape(len(x), -1), self._order, axis=1)
 
     def inverse(self, rows: np.ndarray) -> np.ndarray:
         coefficients = rows.take(self._back, axis=1).reshape(-1, *self.bands.layout.canvas)
@@ -57,7 +57,7 @@ class Space:
         pairs = zip(stacks, weights, strict=True)
         sums = [np.einsum("n,knfc->kc", w, stack[:, :, self.low]) for stack, w in pairs]
         count = self.processes.total([w.sum() for w in weights]) * len(self.low)
-        return self.processes.total(sums) / count
+        return np.asarray(self.processes.total(sums) / count)
 
     def gram(
         self, stacks: Sequence[np.ndarray], weights: Sequence[Floats], means: Floats

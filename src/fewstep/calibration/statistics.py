@@ -92,7 +92,7 @@ def _probe(
         job.spend(len(seeds))
         for level in levels:
             x = combined(teacher.state_weights(level), record)
-            signs, size = rng.choice(np.float32([-1, 1]), x.shape), STEP * level.beta
+            signs, size = rng.choice(np.array([-1, 1], np.float32), x.shape), STEP * level.beta
             change = calls.send(x + size * signs)[1] - calls.send(x - size * signs)[1]
             gains.append(level.alpha * change * signs / (2 * size))
             job.spend(2 * len(seeds))

@@ -78,7 +78,7 @@ class Teacher:
 
     def state_weights(self, level: Level) -> Floats:
         if not level.beta:
-            return np.eye(self.plan.nfe + 2)[-1]
+            return np.eye(self.plan.nfe + 2)[-1, :]
         node = max(int(np.searchsorted(self._inverse_sigmas, level.alpha / level.beta)) - 1, 0)
         return self._advance(self._node_states[node], self.levels[node], level)
 

@@ -57,8 +57,8 @@ def check_request(nfe: Any, samples: int, reference_nfe: int, tolerance: float |
     check_count("samples", samples, MOST_SAMPLES, least=4)
     if not budgets or check_count("reference_nfe", reference_nfe) < 2 * budgets[-1]:
         raise ValueError(
-            f"Give at least one nfe, and a reference_nfe of twice the largest or more: got {budgets} "
-            f"and {reference_nfe}."
+            f"Give at least one nfe, and a reference_nfe of twice the largest or more: got "
+            f"{budgets} and {reference_nfe}."
         )
     if tolerance is not None and not 0 < tolerance < math.inf:
         raise ValueError(f"tolerance must be positive, not {tolerance}.")
@@ -124,10 +124,9 @@ def _result(
 ) -> Result:
     errors = sample_errors(samples, reference)
     mean, spread = float(errors.mean()), float(errors.std(ddof=1)) / math.sqrt(len(errors))
-    error = (None, None) if entry.stochastic else (mean, spread)
-    return Result(
-        entry.name, calls, *error, *energy_distance(samples, reference), seconds, entry.code
-    )
+    error, error_se = (None, None) if entry.stochastic else (mean, spread)
+    distance, distance_se = energy_distance(samples, reference)
+    return Result(entry.name, calls, error, error_se, distance, distance_se, seconds, entry.code)
 
 
 def _pictures(subject: Subject, seeds: range, samples: np.ndarray) -> np.ndarray | None:

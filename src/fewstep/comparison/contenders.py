@@ -13,7 +13,7 @@ from fewstep.fitted import Calibration
 from fewstep.model_subject import ModelSubject
 from fewstep.plan import Plan
 from fewstep.planning import GridLike, SolverLike, read_solver
-from fewstep.solvers import Solver
+from fewstep.solvers.base import Solver
 from fewstep.subject import Subject
 
 DEFAULT_SOLVERS = ("auto", "unipc-2@uniform", "dpmpp-2m@karras", "ipndm-3", "ddim@trailing")

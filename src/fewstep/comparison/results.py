@@ -83,7 +83,7 @@ class Comparison:
 
     def __str__(self) -> str:
         headings = {
-            False: f"Error by calls: RMS distance to the converged sample, over {self.samples} samples",
+            False: f"Error by calls: mean RMS distance of {self.samples} samples to converged",
             True: "Stochastic solvers: energy distance to the converged samples; 0 is a match",
         }
         lines = []

@@ -51,7 +51,7 @@ class _Recorder(Scheduler):
         if begin_index:
             raise ValueError("This pipeline starts part-way. Use the one that starts from noise.")
 
-    def step(self, model_output: Any, timestep: Any, sample: Any, **options: Any) -> Any:  # type: ignore[override]
+    def step(self, model_output: Any, timestep: Any, sample: Any, **options: Any) -> Any:
         after = self.exchange(sample, without_variance(model_output, sample))
         # DiT steps its unconditional copy of the batch too.
         after = np.concatenate([after] * (len(sample) // len(after)))

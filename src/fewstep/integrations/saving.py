@@ -10,7 +10,7 @@ from fewstep.grids import GRIDS
 from fewstep.solvers import SOLVERS
 
 CALIBRATION_FILE = "calibration.safetensors"
-_CLASSES = {
+_CLASSES: dict[str, dict[str, type]] = {
     "solver": {type(solver).__name__: type(solver) for solver in SOLVERS.values()},
     "grid": {type(grid).__name__: type(grid) for grid in GRIDS.values()},
 }

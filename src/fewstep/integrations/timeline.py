@@ -106,6 +106,6 @@ def _boundaries(
 def rounded_grid(plan: Plan, source: Source, dtype: torch.dtype) -> tuple[float, ...] | None:
     """A plan's times, rounded as its timesteps would be in `dtype`, if they stay apart."""
     labels = torch.tensor([row.level.time * source.time_scale for row in plan.rows]).to(dtype)
-    if len(labels.unique()) < plan.nfe:
+    if len(set(labels.tolist())) < plan.nfe:
         return None
     return (*(label / source.time_scale for label in labels.tolist()), plan.end.time)

@@ -39,7 +39,8 @@ class Auto(Solver):
                 system, known = equations[index - 1], len(past)
                 change = _weights(system, 0, known + 1)
                 change[1:] -= _weights(system, 1, known)
-                x += weighted((kernel(*steps[index - 1]).gain * change).tolist(), [data, *past])
+                gain = kernel(steps[index - 1][0], start).gain
+                x += weighted((gain * change).tolist(), [data, *past])
             past = [data, *past][:points]
             mean = weighted(_weights(equations[index], 1, len(past)).tolist(), past)
             x = kernel(start, end).step(x, mean)

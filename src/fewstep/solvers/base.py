@@ -23,7 +23,7 @@ class Solver(ABC):
         return False
 
     def stages(self, step: int, calls: int) -> tuple[float, ...]:
-        """The further calls of a step that may make `calls` in all, as fractions of it in lambda."""
+        """A step's further calls, as fractions of it in lambda. It may make `calls` in all."""
         return ()
 
     @abstractmethod
