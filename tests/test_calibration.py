@@ -10,6 +10,7 @@ from fewstep.arrays import NUMPY
 from fewstep.bands import Bands, Layout, Transform
 from fewstep.calibration import METHODS, banded
 from fewstep.calibration.teacher import Teacher, combined, teacher_plan
+from fewstep.conditions import spread_rows
 from fewstep.model_subject import ModelSubject, seeded_noise
 from tests.exact import LINEAR_BETAS, SCHEDULES, Gaussian, Mixture, normal, rms
 
@@ -144,6 +145,27 @@ def test_conditions_and_guidance():
         fewstep.sample(guided(7), x, solver=calibration, cond=cond)
 
 
+def test_one_condition_carries_over_to_others():
+    schedule = SCHEDULES["flow"]
+
+    def net(x, t, means):
+        _, alpha, beta = schedule.level(t[0])
+        means = np.reshape(means, (-1, 1, 1, 1)).astype(x.dtype)
+        return means + MIXTURE.denoise(x - alpha * means, alpha, beta)
+
+    model, cond = fewstep.Model(net, schedule, "data"), [2.0] * len(NOISE)
+    calibration = calibrate(model, nfe=8, cond=[0.0])
+    exact = 2 + MIXTURE.solution(NOISE, schedule.level(1), schedule.clean)
+    error = rms(fewstep.sample(model, NOISE, solver=calibration, cond=cond), exact)
+    assert error < rms(fewstep.sample(model, NOISE, 8, cond=cond), exact)
+
+
+def test_few_samples_are_spread_over_many_conditions():
+    rows = spread_rows(range(2**31, 2**31 + 100), 100)
+    assert sorted(rows) == list(range(100))
+    assert np.diff(sorted(rows[:12])).max() < 20
+
+
 def test_a_fit_that_loses_is_replaced_by_the_default(monkeypatch):
     monkeypatch.setattr(banded, "fit", lambda job, *_: {5: job.subject.plan(5, "ddim", "karras")})
     model = MIXTURE.model(SCHEDULES["linear"])
@@ -204,7 +226,7 @@ def test_the_largest_file_is_under_a_megabyte(tmp_path):
         return Plan(tuple(rows), level, bands)
 
     plans = {nfe: plan(nfe) for nfe in (9, 31, 32)}
-    scores = dict.fromkeys(plans, Score(1, 1, 1, True))
+    scores = dict.fromkeys(plans, Score(1, 1, 1, 1))
     fewstep.Calibration("bands", (128,) * 3, level, plans, scores, 1).save(tmp_path / "c")
     assert (tmp_path / "c").stat().st_size < 1e6
 

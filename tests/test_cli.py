@@ -90,6 +90,23 @@ def test_another_runs_output_is_kept_unless_asked(models, tmp_path, out):
     assert contents() != before and contents().keys() == before.keys()
 
 
+@pytest.mark.parametrize("out", ["folder", "all.npz"])
+def test_other_weights_are_another_run(out):
+    pipe, command = pipelines.ddpm(), ("sample", "model", "--nfe", 2, "--count", 2, "--out", out)
+    pipe.save_pretrained("model")
+    run(*command)
+    pipe.unet.conv_out.bias.data += 0.1
+    pipe.save_pretrained("model")
+    run(*command, fails_with="--overwrite")
+
+
+def test_prompts_keep_their_order_at_any_seed(models, tmp_path):
+    common = "sample", models / "stable_diffusion", "--nfe", 2, "--seed", 1
+    run(*common, "--prompt", "a", "--prompt", "b", "--out", "both")
+    run(*common, "--prompt", "a", "--out", "first")
+    assert (pixels(tmp_path / "both")[0] == pixels(tmp_path / "first")[0]).all()
+
+
 def test_resumes_after_a_kill(models, tmp_path):
     arguments = [
         "sample",

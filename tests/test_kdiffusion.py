@@ -94,6 +94,20 @@ def test_a_calibration(k_diffusion, denoiser, made_on):
         fewstep.k_sample(denoiser, x, sigmas / 2, solver=tuned)
 
 
+def test_a_shifted_flow_needs_no_option():
+    model, way = MIXTURE.model(SCHEDULES["flow"]), torch.linspace(1, 0, 9)
+    sigmas = 3 * way / (1 + 2 * way)
+    exact = fewstep.sample(model, NOISE, 100, grid="bell")
+    euler = fewstep.k_sample(model.net, NOISE, sigmas, solver="euler")
+    assert rms(fewstep.k_sample(model.net, NOISE, sigmas), exact) < rms(euler, exact)
+
+
+def test_rising_and_repeated_sigmas(denoiser):
+    sigmas = np.geomspace(10, 0.05, 30).tolist()
+    data = fewstep.k_sample(denoiser, 10 * NOISE, [sigmas[0], *sigmas])
+    assert rms(fewstep.k_sample(denoiser, data, sigmas[::-1]) / 10, NOISE) < 0.02
+
+
 def test_flows():
     model, sigmas = Gaussian().model(SCHEDULES["flow"]), torch.linspace(1, 0, 21)
     assert rms(fewstep.k_sample(model.net, NOISE, sigmas), 0.3 + 0.5 * NOISE) < 3e-3

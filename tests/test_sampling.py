@@ -76,6 +76,14 @@ def test_inversion_returns_the_noise(name, solver, predicts):
     assert len(problem.times) == 400
 
 
+@pytest.mark.parametrize("name", ["sd", "ve", "flow"])
+def test_the_default_inverts_better_than_ddim(name):
+    model, x = Mixture.random(4).model(SCHEDULES[name]), normal(8, 4)
+    data = fewstep.sample(model, x, 100)
+    auto, ddim = (rms(fewstep.invert(model, data, 5, solver=s), x) for s in ("auto", "ddim"))
+    assert auto < 0.7 * ddim
+
+
 def test_trajectory_and_progress(capsys):
     problem, x = Gaussian(), normal(2, 3)
     steps = fewstep.trajectory(problem.model(LINEAR, "noise"), x, 5, progress=True)
@@ -143,6 +151,7 @@ def test_jax_jit(solver):
         ({"nfe": 3, "grid": [1, 0.5, 0.1], "solver": "dpm-2"}, "makes 4 calls"),
         ({"nfe": 3, "start": 0.2, "end": 0.5}, "noisier"),
         ({"nfe": 3, "solver": "ddpm", "seed": [1]}, "1 seeds for a batch of 2"),
+        ({"nfe": 3, "solver": "ddpm", "seed": 1.5}, "A seed is an int"),
         ({"nfe": 3, "cond": [1, 2, 3]}, "3 entries for a batch of 2"),
     ],
 )

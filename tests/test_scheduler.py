@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fewstep
+from fewstep.integrations.source import BETA_CLASSES, FLOW_CLASSES
 from tests.exact import Gaussian, normal, rms
 from tests.pipelines import SD_CONFIG
 
@@ -132,6 +133,33 @@ def test_clipping_counts_only_where_the_source_clips():
     assert dynamic.source.threshold == fewstep.DynamicThreshold(0.995, 1.5)
 
 
+def test_overrides_take_effect_or_are_refused():
+    assert loop(prepared(SOURCES["noise"], 5, clip_sample=True), 9 * NOISE).abs().max() == 1
+    with pytest.raises(ValueError, match="solver= and grid="):
+        prepared(SOURCES["noise"], 5, use_karras_sigmas=True)
+
+
+@pytest.mark.parametrize("name", [*BETA_CLASSES, FLOW_CLASSES[0]])
+def test_every_served_class_is_known_by_its_keys(name):
+    assert len(prepared(getattr(d, name)(), 3).timesteps) == 3
+
+
+def test_a_policy_may_use_every_timestep():
+    cosine = d.DDPMScheduler(100, beta_schedule="squaredcos_cap_v2")
+    assert prepared(cosine, 100).timesteps.tolist() == list(range(99, -1, -1))
+    t = torch.tensor([3, 50, 99])
+    expected = cosine.get_velocity(NOISE, NOISE.flip(0), t)
+    torch.testing.assert_close(prepared(cosine, 5).get_velocity(NOISE, NOISE.flip(0), t), expected)
+
+
+def test_a_worker_thread_follows_new_timesteps():
+    scheduler = prepared(SOURCES["noise"], 5)
+    with ThreadPoolExecutor(1) as pool:
+        for steps in (5, 20):
+            scheduler.set_timesteps(steps)
+            assert pool.submit(lambda: len(scheduler.timesteps)).result() == steps
+
+
 def test_default_flow_config_and_switching_back():
     scheduler = prepared(d.FlowMatchEulerDiscreteScheduler(), 4)
     assert (
@@ -171,6 +199,7 @@ def test_flow_settings_give_the_stock_steps(settings):
         (d.LCMScheduler.from_config(SOURCES["noise"].config), "LCMScheduler"),
         (d.TCDScheduler(), "TCDScheduler"),
         (d.CMStochasticIterativeScheduler(), "CMStochasticIterativeScheduler"),
+        (d.FlowMapEulerDiscreteScheduler(), "FlowMapEulerDiscreteScheduler"),
         (d.EDMEulerScheduler(), "EDMEulerScheduler"),
         (d.FlowMatchLCMScheduler(), "FlowMatchLCMScheduler"),
         (d.CogVideoXDDIMScheduler(), "CogVideoXDDIMScheduler"),
@@ -187,6 +216,13 @@ def test_bad_use():
     scheduler = prepared(SOURCES["noise"], 3)
     with pytest.raises(ValueError, match="not one of"):
         scheduler.step(NOISE, 600, NOISE)
+    with pytest.raises(ValueError, match="same timestep"):
+        scheduler.step(NOISE, scheduler.timesteps.clone(), NOISE)
+    x = NOISE.clone()
+    result = scheduler.step(NOISE, scheduler.timesteps[0], x)
+    x.copy_(result.prev_sample)
+    with pytest.raises(RuntimeError, match="before writing"):
+        result[1]
     with pytest.raises(ValueError, match="num_inference_steps"):
         scheduler.set_timesteps(0)
     with pytest.raises(ValueError, match="no setting 'slover'"):

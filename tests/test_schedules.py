@@ -55,6 +55,11 @@ def test_noising_takes_a_time_for_each_sample():
     assert noised[:, 0].tolist() == [1.5, 3.0]
 
 
+def test_a_custom_exploding_schedule_scales_its_noise_to_the_start():
+    schedule, x = fewstep.CustomSchedule(lambda t: 1.0, lambda t: 0.01 * 34800**t), normal(3, 2)
+    assert rms(fewstep.sample(Gaussian().model(schedule, "noise"), x, 30), 0.3 + 0.5 * x) < 5e-3
+
+
 def test_time_may_run_from_noise_to_data():
     x, problem = normal(3, 2), Gaussian()
     usual = fewstep.sample(problem.model(SCHEDULES["flow"], "velocity"), x, 6)

@@ -76,6 +76,10 @@ class Backend(ABC):
     def gradient(self, function: Any, x: Array) -> Array:
         raise ValueError("NumPy cannot differentiate: give the gradient itself.")
 
+    @property
+    @abstractmethod
+    def generator_type(self) -> Any: ...
+
     @abstractmethod
     def generator(self, seed: int | None, like: Array) -> Any: ...
 
@@ -90,6 +94,10 @@ class NumPy(Backend):
 
     def owns(self, x: object) -> bool:
         return isinstance(x, np.ndarray)
+
+    @property
+    def generator_type(self) -> Any:
+        return np.random.Generator
 
     def generator(self, seed: int | None, like: Array) -> Any:
         return np.random.default_rng(seed)
@@ -134,6 +142,10 @@ class Jax(Backend):
 
     def gradient(self, function: Any, x: Array) -> Array:
         return sys.modules["jax"].grad(lambda x: function(x).sum())(x)
+
+    @property
+    def generator_type(self) -> Any:
+        return sys.modules["jax"].Array
 
     def generator(self, seed: int | None, like: Array) -> Any:
         if seed is None:
@@ -217,6 +229,10 @@ class Torch(Backend):
 
     def gradient(self, function: Any, x: Array) -> Array:
         return self.xp.func.grad(lambda x: function(x).sum())(x)
+
+    @property
+    def generator_type(self) -> Any:
+        return self.xp.Generator
 
     def generator(self, seed: int | None, like: Array) -> Any:
         return None if seed is None else self.xp.Generator(like.device).manual_seed(seed)

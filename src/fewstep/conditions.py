@@ -1,6 +1,8 @@
 """A list of conditions: an array, a sequence, or a mapping of those."""
 
 import hashlib
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,11 +12,23 @@ from fewstep.arrays import backend_of
 
 
 def count_conditions(cond: Any) -> int:
-    parts = cond.values() if isinstance(cond, Mapping) else [cond]
-    sizes = {1} if cond is None else {len(part) for part in parts}
-    if len(sizes) != 1 or 0 in sizes:
-        raise ValueError("Give at least one prompt or condition, and as many under each key.")
-    return sizes.pop()
+    if isinstance(cond, Mapping):
+        sizes = {count_conditions(part) for part in cond.values()}
+        if len(sizes) != 1:
+            raise ValueError(f"Each key of cond needs as many entries, but they have {sizes}.")
+        return sizes.pop()
+    if cond is None:
+        return 1
+    listed = isinstance(cond, list | tuple | range) or getattr(cond, "ndim", 0) > 0
+    if not listed or len(cond) == 0:
+        raise ValueError(f"Expected a list or array of at least one condition, not {cond!r}.")
+    return len(cond)
+
+
+def spread_rows(seeds: Sequence[int], count: int) -> list[int]:
+    """Any `count` seeds in a row pick each condition once, and fewer are spread over the list."""
+    stride = next(s for s in itertools.count(round(0.618 * count)) if math.gcd(s, count) == 1)
+    return [seed * stride % count for seed in seeds]
 
 
 def picked(cond: Any, rows: list[int]) -> Any:

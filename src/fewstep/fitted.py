@@ -15,10 +15,15 @@ from fewstep.thresholds import Clip, DynamicThreshold, Limits, Threshold
 class Score(NamedTuple):
     """How one budget did on noise that it was not fitted to."""
 
-    error: float
+    error: float  # of the plan that was kept
+    fit_error: float  # of the fitted one
     default_error: float  # of solver="auto" with as many calls
     default_calls: float  # that "auto" needs for the same error; a lower bound beyond its trials
-    fitted: bool  # False where the fit lost, and the plan is that of "auto"
+
+    @property
+    def fitted(self) -> bool:
+        """False where the fit lost, and the plan is that of "auto"."""
+        return self.error == self.fit_error != self.default_error
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,8 +48,8 @@ class Calibration:
             nfe = self.budgets[0]
         if nfe is None or nfe not in self.plans:
             raise ValueError(
-                f"This calibration holds plans for nfe in {self.budgets}, not {nfe}. Use one of "
-                "them, or calibrate again."
+                f"This calibration holds plans for nfe in {self.budgets} only. Give one of those, "
+                "or calibrate again."
             )
         return self.plans[nfe]
 
@@ -98,11 +103,13 @@ class Calibration:
             "  nfe     error   auto's error   auto needs   pays off after",
         ]
         for nfe in self.budgets:
-            error, default_error, calls, fitted = self.scores[nfe]
-            saved = calls - nfe if fitted else 0
+            error, fit_error, default_error, calls = score = self.scores[nfe]
+            saved = calls - nfe
             payback = f"{self.evaluations / saved:,.0f} samples" if saved > 0 else "never"
             line = f"{nfe:5} {error:9.4f} {default_error:14.4f} {calls:6.1f} calls   {payback}"
-            lines.append(line if fitted else f"{line} (the fit was no better, so this is auto)")
+            lines.append(
+                line + f" (auto: the fit was no better, {fit_error:.4f})" * (not score.fitted)
+            )
         return "\n".join(lines)
 
     def __deepcopy__(self, memo: object) -> "Calibration":

@@ -92,8 +92,10 @@ class Leading(Grid):
         if top.time != schedule.t_noise or bottom.beta:
             return Trailing().times(schedule, top, bottom, steps)
         stride = (top.time - bottom.time) / steps
-        if schedule.discrete and stride >= 1:
+        if schedule.discrete:
             stride = math.floor(stride)
+            if not stride or self.offset + stride * (steps - 1) > top.time:
+                raise ValueError(f"The leading grid has no room for {steps} steps in this table.")
         return schedule.t_low + self.offset + stride * np.arange(steps - 1, -2, -1.0)
 
 

@@ -71,7 +71,7 @@ class ClassifierFree(Guidance):
         guided = backend.combine(halves, ((0, float(self.scale)), (1, 1.0 - self.scale)))
         if not self.rescale:
             return guided
-        ratio = _spread(halves[0]) / _spread(guided).clip(1e-12, None)
+        ratio = _spread(halves[0]) / _spread(guided)
         return guided * (self.rescale * ratio + 1 - self.rescale)
 
 
@@ -80,11 +80,15 @@ def scale_settings(scale: float) -> dict[str, Any]:
 
 
 def _spread(x: Array) -> Array:
-    return x.reshape(x.shape[0], -1).std(1).reshape((-1,) + (1,) * (x.ndim - 1))
+    rows = x.reshape(x.shape[0], -1)
+    variance = ((rows - rows.mean(1)[:, None]) ** 2).mean(1) + 1e-24
+    return (variance**0.5).reshape((-1,) + (1,) * (x.ndim - 1))
 
 
 def _with_null(cond: Any, null: Any) -> Any:
     if isinstance(cond, Mapping):
+        if not isinstance(null, Mapping) or not cond.keys() <= null.keys():
+            raise ValueError(f"null must hold a value for each key of cond: {list(cond)}.")
         return {key: _with_null(value, null[key]) for key, value in cond.items()}
     if isinstance(cond, list | tuple):
         return [*cond, *[null] * len(cond)]
@@ -111,10 +115,11 @@ class ClassifierGuidance(Guidance):
 
     def output(self, net: Net, x: Array, cond: Any, level: Level, target: Mix) -> Array:
         backend = backend_of(x)
-        output = backend.widen(net(x, None))
+        output = net(x, None)
+        dtype, output = output.dtype, backend.widen(output)
         if not level.alpha:  # pure noise says nothing about the class
             return output
         # eps moves by -beta g, and x0 by beta^2 g / alpha, so that the state stays as it is.
         gain = self.scale * level.beta * (target.data * level.sigma - target.noise)
-        gradient = self.gradient(x, backend.times(level.time, output), cond)
+        gradient = self.gradient(backend.cast(x, dtype), backend.times(level.time, x), cond)
         return output + gain * backend.widen(gradient)

@@ -11,6 +11,7 @@ from fewstep.files import StrPath
 from fewstep.fitted import Calibration
 from fewstep.model import Model
 from fewstep.model_subject import ModelSubject
+from fewstep.processes import Processes
 from fewstep.subject import Subject
 
 
@@ -23,6 +24,7 @@ def calibrate(
     samples: int | None = None,
     seed: int = 0,
     resume: StrPath | None = None,
+    distributed: bool = False,
     progress: bool = True,
     **inputs: Any,
 ) -> Calibration:
@@ -33,13 +35,16 @@ def calibrate(
         method: "bands", "residual" or "dpm-v3".
         samples: Noises to fit on; by default 32 to 1,024, the more the smaller the state.
         resume: A folder for finished work, from which an interrupted run continues.
+        distributed: Share the work over torch.distributed's default group. All must call this.
         inputs: `batch_size`. For a `Model`: `cond`, a few conditions used in turn; `like`, an
             array of the library, device and dtype that the network takes; `channel_axis`.
             For a pipeline: `prompts`, and any argument of its call, such as `guidance_scale`.
     """
     budgets = check_budgets(nfe)
     subject = as_subject(model, shape, **inputs)
-    return calibrate_subject(subject, budgets, method, samples, seed, resume, progress)
+    return calibrate_subject(
+        subject, budgets, method, samples, seed, resume, Processes(distributed), progress
+    )
 
 
 def compare(

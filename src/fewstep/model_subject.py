@@ -9,11 +9,12 @@ import numpy as np
 from fewstep.arrays import NUMPY, TORCH, Array, backend_of
 from fewstep.bands import Layout
 from fewstep.checks import check_count, check_output_shape
-from fewstep.conditions import count_conditions, digest, picked
+from fewstep.conditions import count_conditions, digest, picked, spread_rows
 from fewstep.model import Model
 from fewstep.schedules import Level
 from fewstep.subject import Calls, Subject
 from fewstep.targets import target_mix
+from fewstep.weights_checksum import weights_checksum
 
 
 def seeded_noise(shape: Sequence[int], seeds: Sequence[int]) -> np.ndarray:
@@ -48,7 +49,7 @@ class ModelSubject(Subject):
             batch_size = int(np.clip(50_000 // np.prod(shape), 2, 256))
         self.batch_size = check_count("batch_size", batch_size, 2**20)
         self._cond = [cond] if isinstance(cond, str) else cond
-        self.conditions = count_conditions(self._cond)
+        self.conditions, self.conditional = count_conditions(self._cond), cond is not None
         if like is None:
             parameters: Any = getattr(model.net, "parameters", tuple)()
             like = next(iter(parameters), TORCH.xp.zeros(()))
@@ -60,11 +61,12 @@ class ModelSubject(Subject):
 
     def describe(self) -> str:
         settings = self.schedule, self.predicts, self.threshold, self.guidance, self._layout
-        return repr((*settings, self._like.dtype, digest(self._cond)))
+        weights = weights_checksum([self.model.net])
+        return repr((*settings, self._like.dtype, digest(self._cond), weights))
 
     def _output(self, x: np.ndarray, level: Level, seeds: Sequence[int]) -> np.ndarray:
         backend, target = self._backend, target_mix(self.predicts, self.schedule, level)
-        cond = picked(self._cond, [seed % self.conditions for seed in seeds])
+        cond = picked(self._cond, spread_rows(seeds, self.conditions))
         with backend.gradients(False):
             state = backend.constant(x, backend.widen(self._like.reshape(-1)[:1]))
             output = self.model.output(state, level, target, cond, self._like.dtype, backend)

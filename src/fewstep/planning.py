@@ -11,7 +11,7 @@ import numpy as np
 from fewstep.checks import MAX_NFE, check_count
 from fewstep.fileformat import load
 from fewstep.fitted import Calibration
-from fewstep.grids import HIGH_SIGMA, Grid, grid_named, whole_times
+from fewstep.grids import HIGH_SIGMA, Grid, Trailing, grid_named, whole_times
 from fewstep.plan import Plan
 from fewstep.schedules import Level, Schedule
 from fewstep.solvers import solver_named
@@ -131,6 +131,9 @@ def _lay_out(
         raise ValueError("Give nfe, the number of model calls, or a grid of explicit times.")
 
     top, bottom = ends(schedule, predicts, grid, start, end)
+    if start is None and schedule.discrete and top.time + 1 < nfe <= schedule.t_noise + 1:
+        # The budget needs the top entries of the table after all.
+        top, bottom = ends(schedule, predicts, Trailing(), None, end)
     if inverse and not bottom.beta:
         bottom = schedule.level(schedule.t_low)
     stages = _share_calls(solver, nfe, *((bottom, top) if inverse else (top, bottom)))

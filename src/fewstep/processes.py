@@ -1,8 +1,7 @@
 """Sharing work between the processes of a torch.distributed group, or running alone."""
 
-import sys
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,15 +9,16 @@ T = TypeVar("T")
 
 
 class Processes:
-    """With no group initialised, this is a group of one. Every member makes the same calls."""
+    """The default group, or a group of one. Every member makes the same calls."""
 
-    def __init__(self) -> None:
-        distributed = sys.modules.get("torch.distributed")
-        self._distributed = None
+    def __init__(self, distributed: bool = False) -> None:
+        self._distributed: Any = None
         self.rank, self.count = 0, 1
-        if distributed and distributed.is_available() and distributed.is_initialized():
-            self._distributed = distributed
-            self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
+        if distributed:
+            import torch.distributed as group
+
+            self._distributed = group
+            self.rank, self.count = group.get_rank(), group.get_world_size()
 
     def share(self, jobs: Sequence[T]) -> Sequence[T]:
         return jobs[self.rank :: self.count]
@@ -29,6 +29,9 @@ class Processes:
         values = [value] * self.count
         self._distributed.all_gather_object(values, value)
         return values
+
+    def wait(self) -> None:
+        self.gather(None)
 
     def total(self, values: Sequence[np.ndarray | float]) -> np.ndarray:
         """The sum over every process of its `values`, which may be none."""

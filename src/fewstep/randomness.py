@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fewstep.arrays import Array, Backend
+from fewstep.arrays import JAX, Array, Backend
 
 Seed = Any  # None, an int or a generator, or a list with one of these for each sample
 
@@ -14,8 +14,11 @@ class NoiseSource:
     """With a seed for each sample, a sample's noise does not depend on the rest of its batch."""
 
     def __init__(self, seed: Seed, backend: Backend, like: Array) -> None:
-        if isinstance(seed, np.ndarray) or (hasattr(seed, "is_cuda") and seed.ndim):
+        # A JAX key is an array too, but stands for a generator.
+        if hasattr(seed, "tolist") and not JAX.owns(seed):
             seed = seed.tolist()
+        if isinstance(seed, list) and len(seed) == 1 < like.shape[0] and hasattr(seed[0], "device"):
+            seed = seed[0]  # as diffusers reads a list of one generator
         self._each = isinstance(seed, list | tuple | range)
         if self._each and len(seed) != like.shape[0]:
             raise ValueError(f"Got {len(seed)} seeds for a batch of {like.shape[0]} samples.")
@@ -26,6 +29,10 @@ class NoiseSource:
         if seed is None:
             return self._backend.generator(None, like)
         if not isinstance(seed, numbers.Integral):
+            if not isinstance(seed, self._backend.generator_type):
+                raise ValueError(
+                    f"A seed is an int, or a generator for these arrays, not {seed!r}."
+                )
             return seed
         if seed < 0:
             raise ValueError(f"A seed must not be negative, but got {seed}.")

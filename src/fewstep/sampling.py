@@ -1,11 +1,12 @@
 """Drawing samples from a `Model`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from fewstep.adaptive import Adaptive
 from fewstep.arrays import Array, Backend, backend_of, constant_when_compiled
 from fewstep.checks import MAX_NFE, check_count, check_name
+from fewstep.conditions import count_conditions
 from fewstep.executor import Run, finished
 from fewstep.fitted import Calibration
 from fewstep.grids import Auto
@@ -137,12 +138,8 @@ def _checked(model: Model, x: Array, cond: Any) -> tuple[Backend, Array]:
             "Expected a floating-point array, batch first and not empty, but got "
             f"{x.dtype} of shape {tuple(x.shape)}."
         )
-    if cond is not None:
-        for part in cond.values() if isinstance(cond, Mapping) else [cond]:
-            if isinstance(part, str) or not getattr(part, "ndim", hasattr(part, "__len__")):
-                raise ValueError(f"cond must hold one entry for each sample, but got {part!r}.")
-            if len(part) != x.shape[0]:
-                raise ValueError(f"cond has {len(part)} entries for a batch of {x.shape[0]}.")
+    if cond is not None and (entries := count_conditions(cond)) != x.shape[0]:
+        raise ValueError(f"cond has {entries} entries for a batch of {x.shape[0]}.")
     return backend, backend.widen(x)
 
 

@@ -16,7 +16,7 @@ from fewstep.executor import Run, finished
 from fewstep.fitted import Calibration
 from fewstep.integrations import saving
 from fewstep.integrations.caller import check_calling_pipeline
-from fewstep.integrations.source import Source, source_class, with_defaults
+from fewstep.integrations.source import Source, check_overrides, source_class, with_defaults
 from fewstep.integrations.timeline import (
     Request,
     Timeline,
@@ -33,7 +33,7 @@ from fewstep.solvers.single_step import DDIM
 class StepOutput(tuple[torch.Tensor, ...]):
     """(prev_sample, pred_original_sample). Few callers read the second, so it is made on demand."""
 
-    inputs: tuple[Run, int, torch.Tensor, torch.Tensor]
+    inputs: tuple[Run, int, torch.Tensor, torch.Tensor, int]
 
     @property
     def prev_sample(self) -> torch.Tensor:
@@ -41,7 +41,9 @@ class StepOutput(tuple[torch.Tensor, ...]):
 
     @property
     def pred_original_sample(self) -> torch.Tensor:
-        run, index, x, output = self.inputs
+        run, index, x, output, edits = self.inputs
+        if edits != _edits(x):
+            raise RuntimeError("Read pred_original_sample before writing to the step's sample.")
         data: torch.Tensor = run.data_prediction(index, x, TORCH.cast(output, x.dtype))
         return data.to(output.dtype)
 
@@ -57,12 +59,17 @@ class StepOutput(tuple[torch.Tensor, ...]):
         return 2
 
 
+def _edits(x: torch.Tensor) -> int:
+    return 0 if torch.compiler.is_compiling() or x.is_inference() else x._version
+
+
 @dataclass
 class _Session:
     """What one thread is doing with the scheduler."""
 
     timeline: Timeline
     timesteps: torch.Tensor
+    inherited: bool = False  # another thread set the timesteps
     begin_index: int | None = None
     run: Run | None = None
     first: int = 0  # the entry of `timesteps` at which the run began
@@ -98,8 +105,8 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
             raise TypeError(f"Expected pipe.scheduler.config, not a {type(config).__name__}.")
         name = source_class(config)
         config = with_defaults(config, name)
-        if unknown := sorted(set(overrides) - {*config, "integer"}):
-            raise ValueError(f"{name} has no setting {unknown[0]!r}.")
+        check_overrides(name, overrides)
+        config["_overridden"] = sorted({*config.get("_overridden", ()), *overrides})
         if solver is None and config.get("_class_name") == "Scheduler":
             solver = saving.decode("solver", config["_solver"])
             grid = saving.decode("grid", config["_grid"]) if grid is None else grid
@@ -150,7 +157,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
 
     @property
     def timesteps(self) -> torch.Tensor:
-        return self._session().timesteps
+        return self._session().timesteps if self._latest else torch.arange(len(self)).flip(0)
 
     @timesteps.setter
     def timesteps(self, part: torch.Tensor) -> None:
@@ -174,16 +181,24 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
         return session.first + session.run.index if session and session.run else None
 
     @property
+    def betas(self) -> torch.Tensor:
+        betas: torch.Tensor = self.source.betas
+        return betas
+
+    @property
     def alphas_cumprod(self) -> torch.Tensor:
-        return torch.cumprod(1 - self.source.betas, dim=0)
+        return torch.cumprod(1 - self.betas, dim=0)
 
     def _session(self) -> _Session:
         thread = _thread()
-        if thread not in self._sessions:
+        session = self._sessions.get(thread)
+        if session is None or (
+            session.inherited and not session.run and session.timeline is not self._latest
+        ):
             if self._latest is None:
-                raise AttributeError("Call set_timesteps first.")
-            self._sessions[thread] = _Session(self._latest, self._latest.timesteps)
-        return self._sessions[thread]
+                raise ValueError("Call set_timesteps first.")
+            session = self._sessions[thread] = _Session(self._latest, self._latest.timesteps, True)
+        return session
 
     def set_timesteps(
         self,
@@ -211,6 +226,10 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
         times = torch.as_tensor(timesteps).cpu().double() / source.time_scale
         return source.schedule().add_noise(original_samples, noise, times)
 
+    def get_velocity(self, sample: Any, noise: Any, timesteps: Any) -> Any:
+        """The training target of a v-prediction model."""
+        return self.add_noise(noise, -sample, timesteps)
+
     def scale_noise(self, sample: Any, timestep: Any, noise: Any) -> Any:
         return self.add_noise(sample, noise, timestep)
 
@@ -228,14 +247,9 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
     ) -> StepOutput:
         """The result is a tuple and has named fields, whichever `return_dict` asks for."""
         if per_token_timesteps is not None:
-            raise ValueError(
-                "fewstep keeps all tokens at one time, so per_token_timesteps cannot be."
-            )
-        session, x, output = (
-            self._session(),
-            TORCH.widen(sample),
-            without_variance(model_output, sample),
-        )
+            raise ValueError("per_token_timesteps is not supported: all tokens share one time.")
+        session = self._session()
+        x, output = TORCH.widen(sample), without_variance(model_output, sample)
         run, timeline = session.run, session.timeline
         expected = session.first + run.index if run else session.begin_index
         position = _position(timeline, timestep, expected)
@@ -250,7 +264,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
         if position + 1 == len(timeline.labels):
             after, session.run = finished(after, output.dtype, TORCH), None
         result = StepOutput((TORCH.cast(after, output.dtype),))
-        result.inputs = run, run.index - 1, x, output
+        result.inputs = run, run.index - 1, x, output, _edits(x)
         return result
 
 
@@ -272,7 +286,9 @@ def _position(timeline: Timeline, timestep: Any, expected: int | None) -> int:
             return int(timestep.storage_offset())
         if not timestep.is_cpu and expected is not None:
             return expected
-        timestep = timestep.flatten()[0].item()
+        timestep, *others = set(timestep.flatten().tolist())
+        if others:
+            raise ValueError("Every sample of a batch must be at the same timestep.")
     return _position_by_value(timeline.labels, timestep, expected)
 
 

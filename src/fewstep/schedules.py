@@ -354,4 +354,6 @@ class CustomSchedule(Schedule):
         return _floats(find_root(miss, self._range, args=(angle,)).x)
 
     def prior_scale(self, start: Level) -> float:
-        return math.hypot(*self.level(self.t_noise)[1:])
+        top = self.level(self.t_noise)
+        exploding = top.beta > 1.5  # where the prior's scale follows the start
+        return math.hypot(*(start if exploding else top)[1:])

@@ -22,7 +22,7 @@ class Store:
         if folder is None:
             return
         probe = subject.probe()
-        settings = Path(folder) / _short_hash(subject.describe().encode())
+        settings = Path(folder).expanduser() / _short_hash(subject.describe().encode())
         # Compared loosely, as accelerators do not repeat to the last bit.
         for known in sorted(settings.glob("*/probe.safetensors")):
             stored = safetensors.numpy.load_file(known)["probe"]

@@ -22,13 +22,14 @@ Calls = Generator[tuple[np.ndarray, np.ndarray], np.ndarray, None]
 
 
 class Subject(ABC):
-    """A seed fixes a sample's start noise, and picks its condition from the list in turn."""
+    """A seed fixes a sample's start noise, and picks its condition from the list."""
 
     schedule: Schedule
     predicts: str
     threshold: Threshold | None
     guidance: Mapping[str, Any]
     batch_size: int
+    conditional: bool
     conditions: int  # how many there are to pick from
 
     @property
@@ -40,7 +41,7 @@ class Subject(ABC):
 
     @abstractmethod
     def describe(self) -> str:
-        """Its settings and conditions. The weights are recognised by `probe`."""
+        """Its settings and conditions, and a checksum of the weights that can be reached."""
 
     @abstractmethod
     def pictures(self, samples: np.ndarray, seeds: Sequence[int]) -> np.ndarray | None:
@@ -98,8 +99,9 @@ class Subject(ABC):
         return result
 
     def probe(self) -> np.ndarray:
-        """A two-call sample, which tells one set of weights from another."""
-        return self.solve(self.plan(2, "ddim"), range(1))
+        """A few quick samples, which tell networks apart even if their weights are out of reach."""
+        batches = self.batches(range(min(self.conditions, 16)))
+        return np.concatenate([self.solve(self.plan(3, "ddim", "lambda"), b) for b in batches])
 
     def to_data(self, x: np.ndarray, output: np.ndarray, level: Level) -> np.ndarray:
         target = target_mix(self.predicts, self.schedule, level)

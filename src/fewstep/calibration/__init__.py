@@ -48,6 +48,12 @@ def check_budgets(nfe: Any) -> list[int]:
     return budgets
 
 
+def fitting_seeds(seed: int, samples: int | None, default: int = 32) -> range:
+    first = FIRST_SEED + 2 * MOST_SAMPLES * check_count("seed", seed, 100_000, least=0)
+    count = default if samples is None else check_count("samples", samples, MOST_SAMPLES, least=8)
+    return range(first, first + count)
+
+
 def calibrate_subject(
     subject: Subject,
     budgets: Sequence[int],
@@ -55,26 +61,23 @@ def calibrate_subject(
     samples: int | None,
     seed: int,
     resume: StrPath | None,
+    processes: Processes,
     progress: bool,
 ) -> Calibration:
     method = check_name("method", method, METHODS)
     if not isinstance(subject.threshold, Clip | DynamicThreshold | None):
         raise ValueError("A calibration can only store a Clip or a DynamicThreshold.")
-    first = FIRST_SEED + 2 * MOST_SAMPLES * check_count("seed", seed, 100_000, least=0)
-    if samples is not None:
-        check_count("samples", samples, MOST_SAMPLES, least=8)
     teacher = Teacher(teacher_plan(subject, max(40, 4 * max(budgets))))
     if teacher.plan.nfe <= max(budgets):
         raise ValueError(f"This schedule has only {teacher.plan.nfe} times: lower nfe.")
     # Small states give the fit few numbers each, and are cheap.
     size = math.prod(subject.layout.shape)
-    samples = samples or int(np.clip(16 * (12_288 // size), 32, 1024))
-    fitted = range(first, first + samples)
+    fitted = fitting_seeds(seed, samples, int(np.clip(16 * (12_288 // size), 32, 1024)))
+    samples = len(fitted)
     held_out = range(fitted.stop, fitted.stop + max(samples // 4, 8))
     cost = teacher.plan.nfe * samples + METHODS[method].cost(budgets, samples)
     cost += check.cost(budgets, teacher, len(held_out))
 
-    processes = Processes()
     quiet = not progress or processes.rank > 0
     if not quiet:
         print(
@@ -82,6 +85,8 @@ def calibrate_subject(
             f"samples), and {4e-6 * size * samples * (teacher.plan.nfe + 2):,.0f} MB of teacher.",
             file=sys.stderr,
         )
+        if subject.conditions > samples:
+            print(f"It fits on {samples} of the {subject.conditions} conditions.", file=sys.stderr)
     with tqdm(total=cost, desc="calibrating", unit="eval", disable=quiet, smoothing=0) as bar:
         job = Job(subject, Store(resume, subject), processes, bar, fitted)
         records = [teacher.record(job, batch) for batch in job.batches(fitted)]

@@ -35,7 +35,8 @@ def fit(
     levels = candidates(job.subject.schedule, teacher.levels)
     inverse_sigmas = [level.alpha / level.beta for level in levels[:-1]]
     found = np.searchsorted(inverse_sigmas, 1 / np.array(OPENING_SIGMAS))
-    openings = tuple(sorted(set(found.tolist()) - {0}))
+    # A lower opening leaves out the data's mean, which the fit must then learn to put back.
+    openings = () if job.few_conditions else tuple(sorted(set(found.tolist()) - {0}))
     for index, seeds in enumerate(job.batches(job.seeds)):  # in place, to hold one copy
         opened = [_opening(job, levels[node], seeds) for node in openings]
         records[index] = np.stack([space.forward(array) for array in (*records[index], *opened)])

@@ -48,16 +48,11 @@ def checked(
     kept, scores = {}, {}
     for nfe, plan in plans.items():
         own = pooled(job.errors(plan, batch, x) for batch, x in converged)
-        gain = default[nfe] - own
+        gain, error = default[nfe] - own, float(own.mean())
         if gain.mean() > gain.std() / np.sqrt(len(gain)):
-            error = float(own.mean())
-            kept[nfe], scores[nfe] = (
-                plan,
-                Score(error, curve[nfe], calls_to_reach(curve, error), True),
-            )
+            kept[nfe] = plan
+            scores[nfe] = Score(error, error, curve[nfe], calls_to_reach(curve, error))
         else:
-            kept[nfe], scores[nfe] = (
-                job.subject.plan(nfe),
-                Score(curve[nfe], curve[nfe], nfe, False),
-            )
+            kept[nfe] = job.subject.plan(nfe)
+            scores[nfe] = Score(curve[nfe], error, curve[nfe], nfe)
     return kept, scores

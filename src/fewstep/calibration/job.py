@@ -26,6 +26,11 @@ class Job:
     seeds: range  # of the samples that are fitted
     evaluations: int = 0  # of this process, work that was resumed included
 
+    @property
+    def few_conditions(self) -> bool:
+        """Too few to show how the data's mean moves from one condition to another."""
+        return self.subject.conditional and self.subject.conditions < 4
+
     def batches(self, seeds: range) -> list[range]:
         """This process's share. The batches are the same however many processes there are."""
         return list(self.processes.share(self.subject.batches(seeds)))

@@ -70,7 +70,11 @@ def fit_student(
                 stacks.append(
                     np.stack([*(history[i] for i in _sources(index)), target - keep * state])
                 )
-            weights, offset, guesses, errors = _regress(stacks, space)
+            # True of any model: moving every prediction moves the state as it would move DDIM's.
+            tie = None
+            if job.few_conditions:
+                tie = np.array([0, *[1] * (len(_sources(index)) - 1), kernel(start, end).gain])
+            weights, offset, guesses, errors = _regress(stacks, space, tie)
             states = [x + space.inverse(guess) for x, guess in zip(kept, guesses, strict=True)]
             fit[f"weights-{index}"], fit[f"offset-{index}"] = weights, offset
             cross, slips, effects = job.processes.total(responses) + 1e-30
@@ -83,14 +87,20 @@ def fit_student(
 
 
 def _regress(
-    stacks: Sequence[np.ndarray], space: Space
+    stacks: Sequence[np.ndarray], space: Space, tie: Floats | None
 ) -> tuple[np.ndarray, np.ndarray, list[np.ndarray], list[Floats]]:
-    """Predict the last array of each stack from the others: weights, offset, guesses, errors."""
+    """Predict the last array of each stack from the others: weights, offset, guesses, errors.
+
+    `tie` is one more value for each array, which every band's weights must predict too.
+    """
     processes = space.processes
     emphasis = [np.ones(stack.shape[1]) for stack in stacks]
     for _ in range(2):  # the second pass discounts the samples that the first fitted worst
         means = space.means(stacks, emphasis)
-        weights = least_squares(space.gram(stacks, emphasis, means)).T.astype(np.float32)
+        gram = space.gram(stacks, emphasis, means)
+        if tie is not None:
+            gram += np.einsum("bii->b", gram)[:, None, None] * np.outer(tie, tie)
+        weights = least_squares(gram).T.astype(np.float32)
         spread = weights.take(space.labels, axis=1)
         guesses = [np.einsum("kc,knc->nc", spread, stack[:-1]) for stack in stacks]
         misses = [stack[-1] - guess for stack, guess in zip(stacks, guesses, strict=True)]
@@ -113,8 +123,10 @@ def least_squares(gram: Floats) -> Floats:
     """For each Gram matrix, the weights that best predict its last array from the others."""
     features = gram[..., :-1, :-1]
     scale = np.einsum("...ii->...i", features)
-    # Only directions that are float32 rounding are damped: any stronger ridge costs accuracy.
-    ridge = 1e-11 * scale + 1e-14 * scale.max(-1, keepdims=True) + 1e-30
+    # Only rounding is damped, as any stronger ridge costs accuracy. An array that is the same in
+    # every sample, like a flow's first prediction, is all rounding once it is centred.
+    largest = scale.max(-1, keepdims=True)
+    ridge = np.where(scale < 1e-10 * largest, largest, 1e-11 * scale) + 1e-30
     damped = features + ridge[..., None] * np.eye(scale.shape[-1])
     return np.linalg.solve(damped, gram[..., :-1, -1:])[..., 0]
 

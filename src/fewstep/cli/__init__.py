@@ -37,8 +37,8 @@ _overwrite = click.option("--overwrite", is_flag=True, help="Replace another run
 
 @main.command()
 @click.option("--out", type=_path, required=True, help="A .png grid, a .npz archive, or a folder.")
-@click.option("--nfe", type=int, default=10, help="Model calls for each sample.")
-@click.option("--solver", default="auto", help="A solver's name, or a calibration file.")
+@click.option("--nfe", type=int, help="Model calls for each sample.  [default: 10]")
+@click.option("--solver", help="A name or a calibration file.  [default: the saved one, or auto]")
 @click.option("--grid", help="A grid's name.  [default: auto]")
 @click.option("--count", type=int, help="Samples.  [default: one for each prompt, or 16]")
 @_overwrite

@@ -58,9 +58,8 @@ class ModelOptions:
         return {name: value for name, value in given.items() if value is not None}
 
     def identity(self) -> dict[str, Any]:
-        """All that decides which samples come out."""
-        model = str(Path(self.model).resolve()) if Path(self.model).is_dir() else self.model
-        return {"model": model, "seed": self.seed, "dtype": self.dtype, **self.inputs()}
+        """All that decides which samples come out, besides the model and the solver."""
+        return {"seed": self.seed, "dtype": self.dtype, **self.inputs()}
 
     def _device(self) -> torch.device:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -93,6 +92,8 @@ class ModelOptions:
             ) from error
         if not hasattr(pipe, "scheduler"):
             raise ValueError(f"{type(pipe).__name__} has no scheduler for fewstep to replace.")
+        if self.dtype == "bfloat16" and type(pipe).__name__ in ("DDPMPipeline", "DDIMPipeline"):
+            raise ValueError(f"{type(pipe).__name__} cannot return bfloat16: use float16.")
         return pipe.to(device)
 
 
@@ -105,6 +106,6 @@ def launched_processes() -> Iterator[Processes]:
     # Only small sums travel, so Gloo serves every device. A process may wait long for its peers.
     torch.distributed.init_process_group("gloo", timeout=timedelta(days=1))
     try:
-        yield Processes()
+        yield Processes(distributed=True)
     finally:
         torch.distributed.destroy_process_group()

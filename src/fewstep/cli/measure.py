@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from fewstep.calibration import METHODS, check_budgets
+from fewstep.calibration import METHODS, check_budgets, fitting_seeds
 from fewstep.checks import check_name
 from fewstep.cli.loading import ModelOptions, launched_processes
 from fewstep.comparison import check_request
@@ -30,9 +30,10 @@ def run_calibrate(
     options = ModelOptions(**shared)
     inputs = options.inputs()
     check_budgets(nfe)
+    fitting_seeds(options.seed, samples)
     check_name("method", method, METHODS)
     _check_new(out, ".safetensors", overwrite)
-    partial = out.with_name(f"{out.name}.partial")
+    partial = out.with_name(f"{out.name}.fewstep-resume")
     with launched_processes() as processes:
         calibration = calibrate(
             options.pipeline(),
@@ -41,6 +42,7 @@ def run_calibrate(
             samples=samples,
             seed=options.seed,
             resume=partial,
+            distributed=processes.count > 1,
             batch_size=options.batch_size,
             **inputs,
         )
@@ -79,7 +81,7 @@ def run_compare(
         seed=options.seed,
         reference_nfe=reference_nfe,
         tolerance=tolerance,
-        cache=cache.expanduser(),
+        cache=cache,
         title=f"Solvers on {options.model}",
         batch_size=options.batch_size,
         **inputs,

@@ -25,12 +25,28 @@ _SAMPLE = re.compile(r"\d{6,}\.(png|npy)")
 
 
 class Output(ABC):
-    def __init__(self, path: Path, identity: dict[str, Any], count: int) -> None:
-        self.path, self.identity, self.count = path, identity, count
+    def __init__(self, path: Path, count: int) -> None:
+        """Refuses a place that cannot be written."""
+        self.path, self.count = path, count
+        self.identity: dict[str, Any] = {}
+        self._check_place()
+
+    def _check_place(self) -> None:
+        check_writable(self.path)
+
+    def claim(self, identity: dict[str, Any], overwrite: bool) -> None:
+        """Refuse a place that holds another run. Nothing is changed yet."""
+        self.identity, self._overwrite = identity, overwrite
+        if not overwrite and (other := self._other_run()):
+            raise ValueError(f"{self.path} {other}. Choose another --out, or --overwrite.")
+
+    def _other_run(self) -> str | None:
+        ours = not self.path.exists() or self._recorded() == self._stamp
+        return None if ours else "was not written by this run"
 
     @abstractmethod
-    def check(self, overwrite: bool) -> None:
-        """Refuse a place that cannot be written, or that holds something else. Change nothing."""
+    def _recorded(self) -> Any:
+        """The mark of the run that wrote here, if there is one."""
 
     def open(self) -> None:  # noqa: B027
         """Called by one process, before the first write."""
@@ -44,24 +60,21 @@ class Output(ABC):
     def close(self, processes: Processes) -> None:  # noqa: B027
         """Called by every process, once all have written their samples."""
 
-    def _check_file(self, overwrite: bool, stamp: str | None) -> None:
-        check_writable(self.path)
-        if self.path.exists() and not overwrite and stamp != self._stamp:
-            raise ValueError(
-                f"{self.path} is not this run's. Choose another --out, or --overwrite."
-            )
-
     @property
     def _stamp(self) -> str:
         """Prompts stay out of files that get passed around."""
         return hashlib.sha256(json.dumps([self.identity, self.count]).encode()).hexdigest()
 
 
-def output_for(path: Path, identity: dict[str, Any], count: int) -> Output:
-    kinds = {".png": Grid, ".npz": Archive}
-    if path.suffix.lower() in (".jpg", ".jpeg", ".webp", ".gif", ".mp4", ".npy", ".wav"):
+def output_for(path: Path, count: int) -> Output:
+    suffix = path.suffix.lower()
+    if (
+        suffix not in (".png", ".npz")
+        and re.fullmatch(r"\.[a-z]\w{1,3}", suffix)
+        and not path.is_dir()
+    ):
         raise ValueError(f"Cannot write {path.suffix}: --out is a .png, a .npz or a folder.")
-    return kinds.get(path.suffix.lower(), Folder)(path, identity, count)
+    return {".png": Grid, ".npz": Archive}.get(suffix, Folder)(path, count)
 
 
 class Folder(Output):
@@ -74,26 +87,27 @@ class Folder(Output):
     def _samples(self) -> Sequence[Path]:
         return [file for file in self.path.glob("*") if _SAMPLE.fullmatch(file.name)]
 
-    def check(self, overwrite: bool) -> None:
+    def _check_place(self) -> None:
         if self.path.is_file():
             raise ValueError(f"{self.path} is a file, and samples need a folder.")
         check_writable(next(p for p in (self.path, *self.path.parents) if p.exists()) / MANIFEST)
-        recorded = self._recorded()
-        if recorded is None and any(not f.name.startswith(".") for f in self.path.glob("*")):
+        if self._recorded() is None and any(f.name[0] != "." for f in self.path.glob("*")):
             raise ValueError(f"{self.path} holds files that fewstep did not write. Choose another.")
-        if recorded not in (None, self.identity) and not overwrite:
-            keys = sorted(
-                k for k in {*recorded, *self.identity} if recorded.get(k) != self.identity.get(k)
-            )
-            raise ValueError(
-                f"{self.path} holds a run with another {', '.join(keys)}. Choose another --out, or "
-                "--overwrite."
-            )
+
+    def _other_run(self) -> str | None:
+        recorded = self._recorded() or self.identity
+        changed = [
+            key for key in recorded | self.identity if recorded.get(key) != self.identity.get(key)
+        ]
+        return f"holds a run that differs in its {', '.join(changed)}" if changed else None
 
     def open(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        stale = [] if self._recorded() == self.identity else self._samples()
-        for file in (*stale, *self.path.glob(".[0-9]*.tmp")):  # the second, left by a kill
+        same = self._recorded() == self.identity
+        for file in self._samples():
+            if not same or (self._overwrite and int(file.stem) >= self.count):
+                file.unlink()
+        for file in self.path.glob(".[0-9]*.tmp"):  # left by a kill
             file.unlink()
         write_atomically(self.path / MANIFEST, json.dumps(self.identity, indent=2).encode())
 
@@ -114,9 +128,9 @@ class Folder(Output):
 class Archive(Output):
     """uint8 images under `arr_0`, channels last. They wait in a folder until all are there."""
 
-    def __init__(self, path: Path, identity: dict[str, Any], count: int) -> None:
-        super().__init__(path, identity, count)
-        self._parts = Folder(path.with_name(f"{path.name}.partial"), identity, count)
+    def __init__(self, path: Path, count: int) -> None:
+        super().__init__(path, count)
+        self._parts = Folder(path.with_name(f"{path.name}.partial"), count)
 
     def _recorded(self) -> str | None:
         if not zipfile.is_zipfile(self.path):
@@ -124,9 +138,9 @@ class Archive(Output):
         with zipfile.ZipFile(self.path) as archive:
             return archive.comment.decode(errors="replace")
 
-    def check(self, overwrite: bool) -> None:
-        self._check_file(overwrite, self._recorded())
-        self._parts.check(overwrite)
+    def claim(self, identity: dict[str, Any], overwrite: bool) -> None:
+        super().claim(identity, overwrite)
+        self._parts.claim(identity, overwrite)
 
     def open(self) -> None:
         self._parts.open()
@@ -161,17 +175,16 @@ class Archive(Output):
 
 
 class Grid(Output):
-    def __init__(self, path: Path, identity: dict[str, Any], count: int) -> None:
+    def __init__(self, path: Path, count: int) -> None:
         if count > MOST_IN_GRID:
             raise ValueError(f"A grid holds {MOST_IN_GRID} samples at most: give --out a folder.")
-        super().__init__(path, identity, count)
+        super().__init__(path, count)
         self._samples: dict[int, np.ndarray] = {}
 
-    def check(self, overwrite: bool) -> None:
-        stamp = None
+    def _recorded(self) -> Any:
         with contextlib.suppress(OSError), Image.open(self.path) as existing:
-            stamp = existing.info.get("fewstep")
-        self._check_file(overwrite, stamp)
+            return existing.info.get("fewstep")
+        return None
 
     def write(self, index: int, sample: np.ndarray) -> None:
         self._samples[index] = _still(sample).astype(np.float32)

@@ -57,7 +57,7 @@ def check_request(nfe: Any, samples: int, reference_nfe: int, tolerance: float |
     check_count("samples", samples, MOST_SAMPLES, least=4)
     if not budgets or check_count("reference_nfe", reference_nfe) < 2 * budgets[-1]:
         raise ValueError(
-            f"Give at least one nfe, and a reference_nfe of twice the largest or more: got "
+            f"Give at least one nfe, and a reference of twice the largest or more: got "
             f"{budgets} and {reference_nfe}."
         )
     if tolerance is not None and not 0 < tolerance < math.inf:
@@ -77,6 +77,7 @@ def compare_subject(
     title: str,
 ) -> Comparison:
     contenders = entries(subject, solvers, budgets)
+    check_request([entry.nfe for entry in contenders], len(seeds), reference_nfe, tolerance)
     converged = plan_entry(subject, "converged", teacher_plan(subject, reference_nfe))
     halved = plan_entry(subject, "halved", teacher_plan(subject, converged.nfe // 2))
     cost = sum(entry.nfe for entry in (converged, halved, *contenders)) * len(seeds)
@@ -97,8 +98,10 @@ def compare_subject(
         for entry in contenders:
             try:
                 samples, calls, seconds = run(entry)
-            except (FloatingPointError, IndexError, AssertionError) as error:
-                # The last two are how diffusers breaks when timesteps collide.
+            except Exception as error:
+                # diffusers breaks in many ways on grids that it does not expect.
+                if not (entry.foreign or isinstance(error, FloatingPointError)):
+                    raise
                 failures[f"{entry.name}, {entry.nfe} calls"] = f"{type(error).__name__}: {error}"
                 continue
             results.append(_result(entry, calls, samples, reference, seconds))

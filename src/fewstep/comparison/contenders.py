@@ -29,6 +29,7 @@ class Entry:
     key: str  # equal only for entries that compute the same thing
     code: str
     solve: Callable[[Sequence[int]], tuple[np.ndarray, int]]  # seeds -> samples, calls made
+    foreign: bool = False  # it runs another library's code
 
 
 def entries(subject: Subject, solvers: Any, budgets: Sequence[int]) -> list[Entry]:
@@ -108,14 +109,24 @@ def _code(subject: Subject, options: str, nfe: int) -> str:
 
 def _scheduler_entry(subject: Subject, name: str, scheduler: Any, nfe: int) -> Entry:
     kind, config = type(scheduler).__name__, scheduler.config
-    stochastic = any(mark in kind for mark in ("DDPM", "Ancestral", "SDE", "SASolver")) or (
-        "DPMSolver" in kind and config["algorithm_type"].startswith("sde")
+    stochastic = (
+        any(mark in kind for mark in ("DDPM", "Ancestral", "SDE", "SASolver", "LCM"))
+        or ("DPMSolver" in kind and config["algorithm_type"].startswith("sde"))
+        or bool(config.get("stochastic_sampling"))
     )
     steps = -(-nfe // scheduler.order)
     settings = sorted((key, repr(value)) for key, value in config.items() if key[0] != "_")
-    code = f"pipe(..., num_inference_steps={steps})  # with diffusers' {kind}"
+    stock = getattr(subject.stock_scheduler(), "config", {})
+    defaulted = config.get("_use_default_values", ())
+    changes = "".join(
+        f", {key}={value}"
+        for key, value in settings
+        if key not in defaulted and (key not in stock or value != repr(stock[key]))
+    )
+    code = f"pipe.scheduler = diffusers.{kind}.from_config(pipe.scheduler.config{changes})"
     solve = partial(subject.solve_with, scheduler, steps)
-    return Entry(name, nfe, stochastic, _hash((kind, settings, steps)), code, solve)
+    key = _hash((kind, settings, steps))
+    return Entry(name, nfe, stochastic, key, f"{code}  # num_inference_steps={steps}", solve, True)
 
 
 def _hash(value: Any) -> str:

@@ -55,7 +55,7 @@ class Comparison:
             f"{self.reference_error:.2g}."
         )
         unsure = self.reference_error > self.tolerance / 2
-        return text + " That is too far for this tolerance: raise reference_nfe." * unsure
+        return text + " That is too far for this tolerance: give it more calls." * unsure
 
     @property
     def advice(self) -> str:

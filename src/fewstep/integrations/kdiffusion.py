@@ -30,30 +30,36 @@ def k_sample(
 ) -> Array:
     """`model(x, sigma, **extra_args)` returns the denoised x; `sigmas` are the step boundaries.
 
-    Set `flow` if x = (1 - sigma) x0 + sigma eps. Deterministic solvers are right either way, as
-    the ODE is the same. A calibration takes only its budget from `sigmas`.
+    `flow` says that x = (1 - sigma) x0 + sigma eps, which is assumed of sigmas that stay at or
+    below 1: the ODE is the same either way. A calibration takes only its budget from `sigmas`.
     """
-    boundaries, dtype, state = [float(s) for s in sigmas.tolist()], x.dtype, TORCH.widen(x)
+    boundaries = list(dict.fromkeys(TORCH.xp.as_tensor(sigmas).tolist()))  # once each
+    dtype, state = x.dtype, TORCH.widen(x)
     if len(boundaries) < 2:
         return x
+    assumed = flow is None and max(boundaries) <= 1
     if isinstance(solver, Calibration):
         solver.check_shape(tuple(x.shape[1:]))
         plan, flow = _calibrated(solver, boundaries)
         start = plan.levels[0] if solver.top.alpha == 1 else solver.top  # EDM scales its noise
         state = state * (start.beta / boundaries[0])
+    flow = flow or assumed
     schedule: Schedule = RectifiedFlow() if flow else VE(max(boundaries), max(boundaries))
     if not isinstance(solver, Calibration):
-        plan = make_plan(schedule, "data", None, solver, boundaries)
-    if plan.stochastic and flow is None and boundaries[0] <= 1:
+        rising = boundaries[0] < boundaries[-1]
+        grid = boundaries[::-1] if rising else boundaries
+        plan = make_plan(schedule, "data", None, solver, grid, inverse=rising)
+    if plan.stochastic and assumed:
         raise ValueError(
             "Sigmas that start at 1 or below may be a flow's, which needs other noise from a "
             "stochastic solver. Say flow=True or flow=False."
         )
     bounds = limits(solver, None)
     run = Run(lower(plan, schedule, "data", bounds[0] is not None, TORCH, state), TORCH, bounds)
-    run.seed(seed, state)
+    run.seed((extra_args or {}).get("seed") if seed is None else seed, state)
     if noise_sampler is not None:
-        run.draw = lambda like, i: noise_sampler(sigmas[i], sigmas[i + 1])
+        at = TORCH.xp.tensor(boundaries)
+        run.draw = lambda like, i: noise_sampler(at[i], at[i + 1]).to(like, copy=True)
     # The callback fires once a step, on the last call at the step's first time.
     times = [row.level.time for row in plan.rows]
     starts = times if isinstance(solver, Calibration) else boundaries[:-1]

@@ -10,10 +10,11 @@ import torch
 
 from fewstep.conditions import count_conditions, digest, picked
 from fewstep.integrations.caller import guidance_settings
+from fewstep.weights_checksum import weights_checksum
 
 
 class PipelineCall:
-    """A pipeline with its arguments. Seed s draws its noise from s, and takes condition s % n.
+    """A pipeline with its arguments.
 
     `prompts` are texts, or labels for a class-conditional pipeline. `cond` holds any other
     arguments that have an entry for each sample, such as `prompt_embeds`.
@@ -36,13 +37,23 @@ class PipelineCall:
                 self.cond["class_labels"] = [_label(pipe, prompt) for prompt in prompts]
             else:
                 self.cond["prompt"] = prompts
-        if isinstance(arguments.get("negative_prompt"), str) and self.cond:
+        self.cond |= {key: arguments.pop(key) for key in list(arguments) if "_embeds" in key}
+        if arguments.get("negative_prompt") is not None and self.cond:
             negative = arguments.pop("negative_prompt")
-            self.cond["negative_prompt"] = [negative] * count_conditions(self.cond)
+            shared = isinstance(negative, str)
+            self.cond["negative_prompt"] = (
+                [negative] * count_conditions(self.cond) if shared else negative
+            )
         for key in (*arguments, *self.cond):
             if key not in self._parameters:
-                raise ValueError(f"{name} takes no {key}.")
-            if key in ("generator", "num_inference_steps", "latents", "num_images_per_prompt"):
+                raise ValueError(f"{name} takes no {key.replace('_', ' ')}.")
+            if key in (
+                "generator",
+                "num_inference_steps",
+                "latents",
+                "num_images_per_prompt",
+                "eta",
+            ):
                 raise ValueError(f"fewstep sets {key} itself: leave it out.")
         if not self.cond and "batch_size" not in self._parameters:
             raise ValueError(f"{name} needs prompts.")
@@ -60,14 +71,17 @@ class PipelineCall:
         return guidance_settings(defaults | self.arguments)
 
     def describe(self) -> str:
-        return repr((type(self.pipe).__name__, digest(self.cond), digest(self.arguments)))
+        weights = weights_checksum(self.pipe.components.values())
+        return repr((type(self.pipe).__name__, weights, digest(self.cond), digest(self.arguments)))
 
-    def __call__(self, scheduler: Any, nfe: int, seeds: Sequence[int]) -> np.ndarray:
-        """The decoded samples. A shallow copy runs, so the user's pipeline is never changed."""
-        shell = copy.copy(self.pipe)
+    def __call__(
+        self, scheduler: Any, nfe: int, seeds: Sequence[int], rows: list[int]
+    ) -> np.ndarray:
+        """The decoded samples, for these seeds and rows of the conditions."""
+        shell = copy.copy(self.pipe)  # so that the user's pipeline is never changed
         shell.scheduler = scheduler
         shell.set_progress_bar_config(disable=True)
-        arguments = self.arguments | picked(self.cond, [seed % self.conditions for seed in seeds])
+        arguments = self.arguments | picked(self.cond, rows)
         if not self.cond:
             arguments["batch_size"] = len(seeds)
         if "output_type" in self._parameters:
@@ -81,4 +95,7 @@ def _label(pipe: Any, prompt: Any) -> int:
         if prompt not in pipe.labels:
             raise ValueError(f"This pipeline takes class numbers or names, and has no {prompt!r}.")
         return int(pipe.labels[prompt])
+    classes = pipe.transformer.config.num_embeds_ada_norm
+    if not 0 <= int(prompt) < classes:
+        raise ValueError(f"This pipeline's classes run from 0 to {classes - 1}, not {prompt}.")
     return int(prompt)

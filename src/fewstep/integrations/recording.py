@@ -1,5 +1,6 @@
 """A pipeline as a black box: it runs with a scheduler that hands each call over to us."""
 
+import atexit
 import copy
 import functools
 import itertools
@@ -15,6 +16,7 @@ import torch
 from fewstep.arrays import TORCH
 from fewstep.bands import Layout
 from fewstep.checks import check_count
+from fewstep.conditions import spread_rows
 from fewstep.integrations.pipelines import PipelineCall
 from fewstep.integrations.source import diffusers_class
 from fewstep.integrations.timeline import Request, is_plain_count, timeline_at
@@ -76,7 +78,7 @@ class PipelineSubject(Subject):
         source = Scheduler(**self._config).source
         self.schedule, self.predicts = source.schedule(), source.predicts
         self.threshold, self.guidance = source.threshold, self.call.guidance
-        self.conditions = self.call.conditions
+        self.conditions, self.conditional = self.call.conditions, bool(self.call.cond)
         # One call shows the shape of the latents, and the shift that goes with it.
         recorder = self._recorder(self.plan(1).levels[:1])
         with closing(self._exchanges(recorder, range(1))) as exchanges:
@@ -106,6 +108,9 @@ class PipelineSubject(Subject):
         dtype = self.call.pipe.dtype
         return repr((self.call.describe(), self.schedule, self.predicts, self.threshold, dtype))
 
+    def _run(self, scheduler: Any, steps: int, seeds: Sequence[int]) -> np.ndarray:
+        return self.call(scheduler, steps, seeds, spread_rows(seeds, self.conditions))
+
     def _recorder(self, levels: Sequence[Level]) -> _Recorder:
         recorder = _Recorder(**self._config)
         recorder.levels = levels
@@ -125,6 +130,9 @@ class PipelineSubject(Subject):
         states: SimpleQueue[np.ndarray | None] = SimpleQueue()
         results: SimpleQueue[Any] = SimpleQueue()
 
+        device = self.call.pipe._execution_device.type
+        autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)  # per thread
+
         def exchange(x: torch.Tensor, output: torch.Tensor) -> np.ndarray:
             results.put((_to_numpy(x, len(seeds)), _to_numpy(output, len(seeds))))
             if (after := states.get()) is None:
@@ -133,33 +141,43 @@ class PipelineSubject(Subject):
 
         def work() -> None:
             try:
-                self.call(recorder, len(recorder.levels), seeds)
+                with torch.autocast(device, *autocast):
+                    self._run(recorder, len(recorder.levels), seeds)
                 results.put(ValueError("The pipeline made fewer steps than it was asked for."))
             except BaseException as error:  # raised again in the caller's thread
                 results.put(error)
 
         recorder.exchange = exchange
         thread = threading.Thread(target=work, daemon=True)
-        thread.start()
+
+        def stop() -> None:
+            states.put(None)
+            if thread.is_alive():
+                thread.join()
+
+        atexit.register(stop)  # a thread that wakes while Python shuts down aborts the process
         try:
+            thread.start()
             while not isinstance(result := results.get(), BaseException):
                 states.put((yield result))
             raise result
         finally:
-            states.put(None)
-            thread.join()
+            stop()
+            atexit.unregister(stop)
 
     def pictures(self, samples: np.ndarray, seeds: Sequence[int]) -> np.ndarray | None:
         """Decoded by the pipeline itself, in a run whose only step returns them."""
         recorder = self._recorder(self.plan(1).levels[:1])
         recorder.exchange = lambda x, output: samples
-        decoded = self.call(recorder, 1, seeds)
+        decoded = self._run(recorder, 1, seeds)
         decoded = decoded[:, decoded.shape[1] // 2] if decoded.ndim == 5 else decoded
         return decoded if decoded.ndim == 4 else None
 
     def caption(self, seed: int) -> str:
         prompts = self.call.cond.get("prompt")
-        return str(prompts[seed % self.conditions]) if prompts else super().caption(seed)
+        return (
+            str(prompts[spread_rows([seed], len(prompts))[0]]) if prompts else super().caption(seed)
+        )
 
     def stock_scheduler(self) -> Any:
         scheduler = self.call.pipe.scheduler
@@ -182,7 +200,7 @@ class PipelineSubject(Subject):
 
         scheduler.step = watched
         try:
-            self.call(scheduler, steps, seeds)
+            self._run(scheduler, steps, seeds)
         except _Stop as stop:
             return _to_numpy(stop.args[0], len(seeds)), len(scheduler.timesteps)
         raise ValueError("The pipeline stopped before its scheduler's last timestep.")

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,15 @@ BETA_CLASSES = tuple(
     )
 )
 TARGETS = {"epsilon": "noise", "sample": "data", "v_prediction": "v"}
+LIMIT_SETTINGS = (
+    *("clip_sample", "clip_sample_range"),
+    *("thresholding", "dynamic_thresholding_ratio", "sample_max_value"),
+)
+MODEL_SETTINGS = (
+    *LIMIT_SETTINGS,
+    *("num_train_timesteps", "trained_betas", "rescale_betas_zero_snr", "prediction_type"),
+    *("use_flow_sigmas", "invert_sigmas", "steps_offset", "variance_type", "integer"),
+)
 REFUSED_SETTINGS = {"stochastic_sampling": True, "timestep_type": "continuous"}
 
 
@@ -51,8 +60,9 @@ def source_class(config: Mapping[str, Any]) -> str:
             n for n in known if _defaults(n) and defaulted <= _defaults(n).keys() <= set(config)
         ]
         name = max(matches, key=lambda n: len(_defaults(n)), default=None)
-        if name and name not in BETA_CLASSES + FLOW_CLASSES:  # some share all their keys
-            name = " or ".join(n for n in matches if _defaults(n).keys() == _defaults(name).keys())
+        twins = [n for n in matches if name and _defaults(n).keys() == _defaults(name).keys()]
+        if not set(twins) <= {*BETA_CLASSES, *FLOW_CLASSES}:
+            name = " or ".join(twins)
     if name is None:
         raise ValueError(
             "This config is not that of a diffusers scheduler. Pass pipe.scheduler.config, or "
@@ -62,8 +72,19 @@ def source_class(config: Mapping[str, Any]) -> str:
         raise ValueError(
             f"fewstep cannot stand in for {name}. It serves models trained on a table of betas or "
             "as a rectified flow; distilled, consistency and EDM-scaled schedulers are not those."
+            + " To tell these apart, name the class under '_class_name'."
+            * (" or " in name)
         )
     return str(name)
+
+
+def check_overrides(name: str, overrides: Collection[str]) -> None:
+    known = {*_defaults(name), "integer", *LIMIT_SETTINGS}
+    for key in overrides:
+        if key not in known:
+            raise ValueError(f"{name} has no setting {key!r}.")
+        if not (key.startswith("beta_") or "shift" in key or key in MODEL_SETTINGS):
+            raise ValueError(f"{key} would have no effect here: choose with solver= and grid=.")
 
 
 def with_defaults(config: Mapping[str, Any], name: str) -> dict[str, Any]:
@@ -95,6 +116,12 @@ class Source:
     def __init__(self, config: Mapping[str, Any]) -> None:
         name = source_class(config)
         own = {key: config.get(key, default) for key, default in _defaults(name).items()}
+        own |= {key: config[key] for key in config.get("_overridden", ())}
+        if name.startswith("EulerDiscrete") and own["prediction_type"] == "sample":
+            raise ValueError(
+                f"fewstep cannot stand in for {name} with prediction_type='sample': the latent "
+                "upscalers that use it scale their latents by sigma."
+            )
         for key, value in REFUSED_SETTINGS.items():
             if own.get(key) == value:
                 raise ValueError(f"fewstep cannot stand in for {name} with {key}={value!r}.")
@@ -108,7 +135,10 @@ class Source:
         self.predicts = targets[target]
         self.threshold: Clip | DynamicThreshold | None = None
         if own.get("thresholding"):
-            quantile, largest = own["dynamic_thresholding_ratio"], own["sample_max_value"]
+            quantile, largest = (
+                own.get("dynamic_thresholding_ratio", 0.995),
+                own.get("sample_max_value", 1.0),
+            )
             self.threshold = DynamicThreshold(quantile, largest)
         elif own.get("clip_sample"):
             self.threshold = Clip(own.get("clip_sample_range", 1.0))
@@ -117,7 +147,7 @@ class Source:
             self._flow = {**shared, **{key: own[key] for key in shared if key in own}}
             self._flow["shift"] = own.get("shift", own.get("flow_shift"))
         else:
-            self.betas = diffusers_class(name)(**own).betas
+            self.betas = diffusers_class(name)(**{key: own[key] for key in _defaults(name)}).betas
             self._table = DiscreteVP(self.betas, integer=config.get("integer"))
 
     def schedule(self, mu: float | None = None) -> Schedule:

@@ -8,6 +8,7 @@ from scipy.special import roots_sh_legendre
 
 from fewstep.schedules import RectifiedFlow, Schedule
 from fewstep.solvers.base import Solver, Step
+from fewstep.solvers.multistep import UniPC
 from fewstep.solvers.weights import kernel
 from fewstep.tape import Sum, Tape, weighted
 from fewstep.targets import DATA
@@ -30,6 +31,9 @@ class Auto(Solver):
         return 3  # the first step is of second order once corrected
 
     def trace(self, tape: Tape, steps: Sequence[Step]) -> Sum:
+        if steps[0][0].lam > steps[0][-1].lam:
+            # Towards noise, errors in the data prediction grow with sigma.
+            return UniPC(2, "noise").trace(tape, steps)
         points, equations = _collocation(tape.schedule, steps)
         x = tape.start
         past: list[Sum] = []  # newest first

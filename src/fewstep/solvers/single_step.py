@@ -78,7 +78,7 @@ def staged_step(tape: Tape, x: Sum, step: Step, mix: Mix) -> tuple[Sum, list[Sum
     first_kernel = kernel(start, step[1], mix)
     x, first = tape.call(x, start, first_kernel.mix)
     result, predictions = first_kernel.step(x, first), [first]
-    for stage, end in itertools.pairwise(step):
+    for stage, end in itertools.pairwise(step[1:]):
         _, latest = tape.call(result, stage, mix)
         predictions.append(latest)
         exact, (u,) = kernel(start, end, mix), fractions([stage], start, end)

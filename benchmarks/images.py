@@ -1,0 +1,122 @@
+"""Whether the CIFAR samples look right, and how fast they come: `python -m benchmarks.images`.
+
+It also draws the README's picture.
+"""
+
+import math
+from functools import partial
+from pathlib import Path
+
+import diffusers
+import numpy as np
+import torch
+import transformers
+from matplotlib.figure import Figure
+from scipy.fft import dctn
+from torch.nn import functional
+from tqdm import tqdm
+
+import fewstep
+from benchmarks.accuracy import BUDGETS, CALIBRATED, curves, measured
+from benchmarks.peers import peers
+from benchmarks.problems import CIFAR, calibrated, cifar
+from benchmarks.small_models import CACHE
+from benchmarks.speed import timed
+from benchmarks.tables import show
+from fewstep.comparison import Runner
+from fewstep.comparison.contenders import entries
+from fewstep.metrics import calls_to_reach
+from fewstep.pictures import tiled
+
+PROBLEM = cifar()
+TUNED = {nfe: calibrated("cifar", budgets=pair) for pair in CALIBRATED for nfe in pair}
+RUN = Runner(PROBLEM.subject, range(PROBLEM.samples), CACHE, tqdm(disable=True))
+CONVERGED = ("auto", "bell"), 200
+
+
+def samples(setting, nfe):
+    return RUN(next(e for e in entries(PROBLEM.subject, {"": setting}, [nfe]) if e.nfe == nfe))[0]
+
+
+def high_frequency_energy(images):
+    """Above half the Nyquist frequency."""
+    high = np.hypot(*np.ogrid[:32, :32]) > 16
+    return np.square(dctn(images, axes=(2, 3), norm="ortho")[..., high]).sum()
+
+
+def quality():
+    dino = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
+    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+
+    @torch.no_grad()
+    def features(images):
+        pixels = torch.from_numpy(images).clamp(-1, 1) / 2 + 0.5
+        return dino(
+            (functional.interpolate(pixels, 224, mode="bicubic") - mean) / std
+        ).pooler_output
+
+    converged = samples(*CONVERGED)
+    wanted, rows = features(converged), []
+
+    def distance(images):
+        return float(1 - functional.cosine_similarity(features(images), wanted).mean())
+
+    for nfe, tuned in sorted(TUNED.items()):
+        ours = samples(tuned, nfe)
+        best = min(distance(samples(peer, 2 * nfe)) for peer in peers(PROBLEM, 2 * nfe).values())
+        energy = high_frequency_energy(ours) / high_frequency_energy(converged)
+        rows.append([nfe, f"{distance(ours):.3f}", f"{best:.3f}", f"{energy:.0%}"])
+    show(
+        "Blur", ["calls", "DINOv2 distance", "best peer's at twice the calls", "fine detail"], rows
+    )
+
+
+def throughput():
+    """DDPMPipeline passes a generator, which diffusers' UniPC and DEIS do not accept."""
+
+    def usable(nfe):
+        return {k: v for k, v in peers(PROBLEM, nfe).items() if "DDIM" in k or "DPM++" in k}
+
+    errors, rows = curves(PROBLEM, usable, BUDGETS)[0], []
+    pipe = diffusers.DDPMPipeline.from_pretrained(CIFAR)
+    pipe.set_progress_bar_config(disable=True)
+
+    def draw(scheduler, nfe):
+        pipe.scheduler = scheduler
+        pipe(batch_size=4, num_inference_steps=nfe)
+
+    (result, _) = measured(PROBLEM, TUNED[5], [5]).results
+    name = min(errors, key=lambda name: calls_to_reach(errors[name], result.error))
+    calls = math.floor(calls_to_reach(errors[name], result.error))  # in the peer's favour
+    ours = fewstep.Scheduler.from_config(pipe.scheduler.config, solver=TUNED[5])
+    runs = {"calibrated": (ours, 5), name: (usable(calls)[name], calls)}
+    seconds = timed([partial(draw, *run) for run in runs.values()])
+    for (label, (_, nfe)), each in zip(runs.items(), seconds, strict=True):
+        rows.append([label, nfe, f"{4 / each:.2f}"])
+    show(
+        f"DDPMPipeline at error {result.error:.3f}", ["scheduler", "calls", "images a second"], rows
+    )
+
+
+def picture():
+    stock = peers(PROBLEM, 5)["diffusers UniPC-2, linspace"]
+    strips = {
+        "UniPC, 5 calls": (stock, 5),
+        "UniPC, 10 calls": (stock, 10),
+        "calibrated, 5 calls": (TUNED[5], 5),
+        "converged, 200 calls": CONVERGED,
+    }
+    figure = Figure(figsize=(10, 3.5), layout="constrained")
+    for axes, (label, run) in zip(figure.subplots(len(strips)), strips.items(), strict=True):
+        axes.imshow(
+            tiled(PROBLEM.subject.pictures(samples(*run)[:10], ()), 10), interpolation="nearest"
+        )
+        axes.set(xticks=[], yticks=[], frame_on=False)
+        axes.set_ylabel(label, rotation=0, ha="right", va="center")
+    figure.savefig(Path(__file__).parents[1] / "docs/samples.png", dpi=110)
+
+
+if __name__ == "__main__":
+    picture()
+    quality()
+    throughput()
