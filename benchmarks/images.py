@@ -17,21 +17,22 @@ from torch.nn import functional
 from tqdm import tqdm
 
 import fewstep
-from benchmarks.accuracy import BUDGETS, CALIBRATED, curves, measured
+from benchmarks.accuracy import BUDGETS, CALIBRATED, REFERENCE_NFE, curves, measured
 from benchmarks.peers import peers
 from benchmarks.problems import CIFAR, calibrated, cifar
 from benchmarks.small_models import CACHE
 from benchmarks.speed import timed
 from benchmarks.tables import show
+from fewstep.calibration.teacher import teacher_plan
 from fewstep.comparison import Runner
-from fewstep.comparison.contenders import entries
+from fewstep.comparison.contenders import entries, plan_entry
 from fewstep.metrics import calls_to_reach
 from fewstep.pictures import tiled
 
 PROBLEM = cifar()
 TUNED = {nfe: calibrated("cifar", budgets=pair) for pair in CALIBRATED for nfe in pair}
 RUN = Runner(PROBLEM.subject, range(PROBLEM.samples), CACHE, tqdm(disable=True))
-CONVERGED = ("auto", "bell"), 200
+CONVERGED = RUN(plan_entry(PROBLEM.subject, "", teacher_plan(PROBLEM.subject, REFERENCE_NFE)))[0]
 
 
 def samples(setting, nfe):
@@ -55,8 +56,7 @@ def quality():
             (functional.interpolate(pixels, 224, mode="bicubic") - mean) / std
         ).pooler_output
 
-    converged = samples(*CONVERGED)
-    wanted, rows = features(converged), []
+    wanted, rows = features(CONVERGED), []
 
     def distance(images):
         return float(1 - functional.cosine_similarity(features(images), wanted).mean())
@@ -64,7 +64,7 @@ def quality():
     for nfe, tuned in sorted(TUNED.items()):
         ours = samples(tuned, nfe)
         best = min(distance(samples(peer, 2 * nfe)) for peer in peers(PROBLEM, 2 * nfe).values())
-        energy = high_frequency_energy(ours) / high_frequency_energy(converged)
+        energy = high_frequency_energy(ours) / high_frequency_energy(CONVERGED)
         rows.append([nfe, f"{distance(ours):.3f}", f"{best:.3f}", f"{energy:.0%}"])
     show(
         "Blur", ["calls", "DINOv2 distance", "best peer's at twice the calls", "fine detail"], rows
@@ -101,15 +101,15 @@ def throughput():
 def picture():
     stock = peers(PROBLEM, 5)["diffusers UniPC-2, linspace"]
     strips = {
-        "UniPC, 5 calls": (stock, 5),
-        "UniPC, 10 calls": (stock, 10),
-        "calibrated, 5 calls": (TUNED[5], 5),
-        "converged, 200 calls": CONVERGED,
+        "UniPC, 5 calls": samples(stock, 5),
+        "UniPC, 10 calls": samples(stock, 10),
+        "calibrated, 5 calls": samples(TUNED[5], 5),
+        "converged": CONVERGED,
     }
     figure = Figure(figsize=(10, 3.5), layout="constrained")
     for axes, (label, run) in zip(figure.subplots(len(strips)), strips.items(), strict=True):
         axes.imshow(
-            tiled(PROBLEM.subject.pictures(samples(*run)[:10], ()), 10), interpolation="nearest"
+            tiled(PROBLEM.subject.pictures(run[:10], ()), 10), interpolation="nearest"
         )
         axes.set(xticks=[], yticks=[], frame_on=False)
         axes.set_ylabel(label, rotation=0, ha="right", va="center")

@@ -9,7 +9,7 @@ from fewstep.checks import MAX_NFE, check_count, check_name
 from fewstep.conditions import count_conditions
 from fewstep.executor import Run, finished
 from fewstep.fitted import Calibration
-from fewstep.grids import Auto
+from fewstep.grids import Auto, Grid
 from fewstep.model import Model
 from fewstep.plan import Plan
 from fewstep.planning import GridLike, SolverLike, ends, limits, make_plan
@@ -97,7 +97,7 @@ def invert(
     with backend.gradients(grad):
         run = _begin(model, x, backend, nfe, solver, grid, until, None, True)
         levels = run.program.levels
-        if levels[0].time == model.schedule.t_low:
+        if grid is None or isinstance(grid, str | Grid):  # clean data, moved to the lowest time
             x = _scaled(x, levels[0].alpha)
         x = _finish_run(model, run, x, data.dtype, cond, callback, progress)
         if until is None:

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -17,10 +17,12 @@ from fewstep.fitted import Calibration
 from fewstep.integrations import saving
 from fewstep.integrations.caller import check_calling_pipeline
 from fewstep.integrations.source import Source, check_overrides, source_class, with_defaults
+from fewstep.integrations.step_output import StepOutput, step_output, without_variance
 from fewstep.integrations.timeline import (
     Request,
     Timeline,
     plan_request,
+    position_of,
     read_request,
     rounded_grid,
     timeline_at,
@@ -28,39 +30,6 @@ from fewstep.integrations.timeline import (
 from fewstep.planning import GridLike, SolverLike, as_grid, as_solver, limits, make_plan
 from fewstep.program import Program, lower
 from fewstep.solvers.single_step import DDIM
-
-
-class StepOutput(tuple[torch.Tensor, ...]):
-    """(prev_sample, pred_original_sample). Few callers read the second, so it is made on demand."""
-
-    inputs: tuple[Run, int, torch.Tensor, torch.Tensor, int]
-
-    @property
-    def prev_sample(self) -> torch.Tensor:
-        return tuple.__getitem__(self, 0)
-
-    @property
-    def pred_original_sample(self) -> torch.Tensor:
-        run, index, x, output, edits = self.inputs
-        if edits != _edits(x):
-            raise RuntimeError("Read pred_original_sample before writing to the step's sample.")
-        data: torch.Tensor = run.data_prediction(index, x, TORCH.cast(output, x.dtype))
-        return data.to(output.dtype)
-
-    def __getitem__(self, key: Any) -> Any:
-        if key in (0, "prev_sample"):
-            return self.prev_sample
-        return getattr(self, key) if isinstance(key, str) else (*self,)[key]
-
-    def __iter__(self) -> Iterator[torch.Tensor]:
-        return iter((self.prev_sample, self.pred_original_sample))
-
-    def __len__(self) -> int:
-        return 2
-
-
-def _edits(x: torch.Tensor) -> int:
-    return 0 if torch.compiler.is_compiling() or x.is_inference() else x._version
 
 
 @dataclass
@@ -252,7 +221,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
         x, output = TORCH.widen(sample), without_variance(model_output, sample)
         run, timeline = session.run, session.timeline
         expected = session.first + run.index if run else session.begin_index
-        position = _position(timeline, timestep, expected)
+        position = position_of(timeline, timestep, expected)
         if run is None or position != expected:
             program = _program(
                 self, timeline.request, timeline.timesteps, position, eta, sample.dtype, x
@@ -263,45 +232,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
         after = run.step(x, output)
         if position + 1 == len(timeline.labels):
             after, session.run = finished(after, output.dtype, TORCH), None
-        result = StepOutput((TORCH.cast(after, output.dtype),))
-        result.inputs = run, run.index - 1, x, output, _edits(x)
-        return result
-
-
-def without_variance(output: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
-    """A model with learned variance returns it as a second set of channels."""
-    if output.shape != sample.shape and output.ndim > 1 and output.shape[1] == 2 * sample.shape[1]:
-        return output[:, : sample.shape[1]]
-    return output
-
-
-def _position(timeline: Timeline, timestep: Any, expected: int | None) -> int:
-    """Which call `timestep` stands for, found without reading from a device where possible."""
-    if isinstance(timestep, torch.Tensor):
-        if torch.compiler.is_compiling():
-            return _traced_position(timeline.labels, timestep) if expected is None else expected
-        entries = timeline.timesteps
-        index = (timestep.data_ptr() - entries.data_ptr()) // entries.element_size()
-        if 0 <= index < len(timeline.labels):  # a view of our own tensor
-            return int(timestep.storage_offset())
-        if not timestep.is_cpu and expected is not None:
-            return expected
-        timestep, *others = set(timestep.flatten().tolist())
-        if others:
-            raise ValueError("Every sample of a batch must be at the same timestep.")
-    return _position_by_value(timeline.labels, timestep, expected)
-
-
-def _position_by_value(labels: tuple[float, ...], timestep: float, expected: int | None) -> int:
-    if expected is not None and expected < len(labels) and labels[expected] == timestep:
-        return expected
-    distances = [abs(label - timestep) for label in labels]
-    nearest = min(distances)
-    if nearest > 0.005 * abs(timestep) + 1e-4:  # bf16 rounds by less
-        raise ValueError(f"Timestep {timestep} is not one of this scheduler's timesteps.")
-    if expected is not None and expected < len(labels) and distances[expected] == nearest:
-        return expected
-    return len(distances) - 1 - distances[::-1].index(nearest)  # Heun repeats times
+        return step_output(after, run, x, output)
 
 
 # Everything below runs outside a compiled graph, which then holds only the arithmetic.
@@ -310,11 +241,6 @@ def _position_by_value(labels: tuple[float, ...], timestep: float, expected: int
 @constant_when_compiled
 def _thread() -> int:
     return threading.get_ident()
-
-
-@constant_when_compiled
-def _traced_position(labels: tuple[float, ...], timestep: torch.Tensor) -> int:
-    return _position_by_value(labels, timestep.flatten()[0].item(), None)
 
 
 @constant_when_compiled

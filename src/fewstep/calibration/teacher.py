@@ -24,7 +24,13 @@ def teacher_plan(subject: Subject, calls: int) -> Plan:
     """A model that takes few whole times only is stepped through every one of them."""
     if subject.schedule.integer is not False:
         calls = min(calls, int(subject.plan(1).levels[0].time) + 1)
-    return subject.plan(calls, "auto", Bell())
+    plan = subject.plan(calls, "auto", Bell())
+    if not subject.schedule.discrete or calls == 1:
+        return plan
+    # Converged, such a model's sample is its data prediction at the lowest time.
+    *times, _ = (row.level.time for row in plan.rows)
+    lowest = min(subject.schedule.t_low, plan.rows[-1].level.time)
+    return subject.plan(None, "auto", [*times, lowest, plan.end.time])
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,9 @@ from fewstep.checks import check_count
 from fewstep.conditions import spread_rows
 from fewstep.integrations.pipelines import PipelineCall
 from fewstep.integrations.source import diffusers_class
+from fewstep.integrations.step_output import without_variance
 from fewstep.integrations.timeline import Request, is_plain_count, timeline_at
-from fewstep.scheduler import Scheduler, without_variance
+from fewstep.scheduler import Scheduler
 from fewstep.schedules import Level
 from fewstep.subject import Calls, Subject
 

@@ -1,4 +1,4 @@
-"""From the arguments of `set_timesteps` to the times of a run."""
+"""From the arguments of `set_timesteps` to the times of a run, and from a time to its place."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from fewstep.arrays import constant_when_compiled
 from fewstep.checks import check_count
 from fewstep.fitted import Calibration
 from fewstep.grids import Auto, Leading, Trailing, Uniform
@@ -109,3 +110,37 @@ def rounded_grid(plan: Plan, source: Source, dtype: torch.dtype) -> tuple[float,
     if len(set(labels.tolist())) < plan.nfe:
         return None
     return (*(label / source.time_scale for label in labels.tolist()), plan.end.time)
+
+
+def position_of(timeline: Timeline, timestep: Any, expected: int | None) -> int:
+    """Which call `timestep` stands for, found without reading from a device where possible."""
+    if isinstance(timestep, torch.Tensor):
+        if torch.compiler.is_compiling():
+            return _traced_position(timeline.labels, timestep) if expected is None else expected
+        entries = timeline.timesteps
+        index = (timestep.data_ptr() - entries.data_ptr()) // entries.element_size()
+        if 0 <= index < len(timeline.labels):  # a view of our own tensor
+            return int(timestep.storage_offset())
+        if not timestep.is_cpu and expected is not None:
+            return expected
+        timestep, *others = set(timestep.flatten().tolist())
+        if others:
+            raise ValueError("Every sample of a batch must be at the same timestep.")
+    return _position_by_value(timeline.labels, timestep, expected)
+
+
+def _position_by_value(labels: tuple[float, ...], timestep: float, expected: int | None) -> int:
+    if expected is not None and expected < len(labels) and labels[expected] == timestep:
+        return expected
+    distances = [abs(label - timestep) for label in labels]
+    nearest = min(distances)
+    if nearest > 0.005 * abs(timestep) + 1e-4:  # bf16 rounds by less
+        raise ValueError(f"Timestep {timestep} is not one of this scheduler's timesteps.")
+    if expected is not None and expected < len(labels) and distances[expected] == nearest:
+        return expected
+    return len(distances) - 1 - distances[::-1].index(nearest)  # Heun repeats times
+
+
+@constant_when_compiled
+def _traced_position(labels: tuple[float, ...], timestep: torch.Tensor) -> int:
+    return _position_by_value(labels, timestep.flatten()[0].item(), None)

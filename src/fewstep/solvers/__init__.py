@@ -28,4 +28,6 @@ SOLVERS: dict[str, Solver] = {
 
 
 def solver_named(name: str) -> Solver:
+    if "adaptive" in str(name).lower():
+        raise ValueError("The adaptive solver has no fixed steps: only fewstep.sample can run it.")
     return SOLVERS[check_name("solver", name, SOLVERS)]

@@ -45,7 +45,9 @@ class Auto(Solver):
                 change[1:] -= _weights(system, 1, known)
                 gain = kernel(steps[index - 1][0], start).gain
                 x += weighted((gain * change).tolist(), [data, *past])
-            past = [data, *past][:points]
+            # A table of betas says nothing below its first entry, so do not extrapolate there.
+            beyond = tape.schedule.discrete and start.time <= tape.schedule.t_low
+            past = [data] if beyond else [data, *past][:points]
             mean = weighted(_weights(equations[index], 1, len(past)).tolist(), past)
             x = kernel(start, end).step(x, mean)
         return x
