@@ -14,7 +14,7 @@ from benchmarks.problems import PROBLEMS, calibrated
 from benchmarks.tables import show
 from fewstep.comparison.contenders import entries
 
-SAMPLES = 2560
+SAMPLES = 1024
 BUDGETS = (4, 5, 8, 10)
 
 

@@ -108,9 +108,7 @@ def picture():
     }
     figure = Figure(figsize=(10, 3.5), layout="constrained")
     for axes, (label, run) in zip(figure.subplots(len(strips)), strips.items(), strict=True):
-        axes.imshow(
-            tiled(PROBLEM.subject.pictures(run[:10], ()), 10), interpolation="nearest"
-        )
+        axes.imshow(tiled(PROBLEM.subject.pictures(run[:10], ()), 10), interpolation="nearest")
         axes.set(xticks=[], yticks=[], frame_on=False)
         axes.set_ylabel(label, rotation=0, ha="right", va="center")
     figure.savefig(Path(__file__).parents[1] / "docs/samples.png", dpi=110)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.integrate import cumulative_trapezoid
+from scipy.integrate import cumulative_trapezoid, trapezoid
 from scipy.interpolate import make_interp_spline
 
 from fewstep.checks import check_count
 from fewstep.schedules import Floats, Level
-from fewstep.solvers.base import Solver, Step, usable_points
+from fewstep.solvers.base import Solver, Step, is_regular, usable_points
 from fewstep.solvers.weights import kernel
 from fewstep.tape import ONE, Sum, Tape, weighted
 from fewstep.targets import DATA
@@ -29,12 +29,8 @@ class Statistics(NamedTuple):
     bias: Floats
 
     def at(self, lam: Floats) -> list[Floats]:
-        """Past the table's clean end they are those of noise prediction, which is exact there."""
         inside = np.clip(lam, self.lam[0], self.lam[-1])
-        values = [make_interp_spline(self.lam, table, k=1)(inside) for table in self[1:]]
-        for value, limit in zip(values, (0.0, -1.0, 0.0), strict=True):
-            value[lam > self.lam[-1] + 1e-6] = limit
-        return values
+        return [make_interp_spline(self.lam, table, k=1)(inside) for table in self[1:]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,13 +69,25 @@ class DPMSolverV3(Solver):
             if self.corrector and past and count > 1:
                 points = [past[0], (start, f), *past[1:]][:count]
                 x += self._step(points, start, self.pseudo_corrector)[1] - guess
-            if not end.alpha:
-                x = kernel(start, end).step(x, (1 - linear) / start.alpha * x - f)
+            if not is_regular(start, end):
+                x = self._last_step(x, f, start, end)
                 continue
             past = [(start, f), *past][: usable_points(self.points, steps, index)]
             keep, guess = self._step(past, end, self.pseudo_predictor)
             x = keep * x + guess
         return x
+
+    def _last_step(self, x: Sum, f: Sum, start: Level, end: Level) -> Sum:
+        """To an infinite lambda. Clean data is the data prediction expected at the table's end."""
+        here, last = start, self.statistics.lam[-1]
+        if not end.beta and start.lam < last:
+            here, lam = Level(end.time, 1.0, np.exp(-last)), np.linspace(start.lam, last, 201)
+            keep, rest = self._step([(start, f)], here, False)
+            _, scaling, bias = self.statistics.at(lam)
+            growth = np.exp(cumulative_trapezoid(scaling, lam, axis=0, initial=0))
+            x, f = keep * x + rest, growth[-1] * (f + trapezoid(bias / growth, lam, axis=0) * ONE)
+        linear = self.statistics.at(np.array([here.lam]))[0][0]
+        return kernel(here, end).step(x, (1 - linear) / here.alpha * x - f)
 
     def _step(
         self, points: Sequence[tuple[Level, Sum]], end: Level, pseudo: bool
@@ -87,10 +95,7 @@ class DPMSolverV3(Solver):
         """From the first of `points` to `end`: the weight of the state, and all the rest."""
         start = points[0][0]
         nodes = np.array([level.lam for level, _ in points])
-        # Clean data lies at infinity, but the integrands have died away long before.
-        tail = self.statistics.lam[-1] + np.linspace(0, 16, 1601)
-        table = np.append(self.statistics.lam, tail)
-        marks = np.append(nodes, min(end.lam, max(tail[-1], start.lam)))
+        table, marks = self.statistics.lam, np.append(nodes, end.lam)
         lam = np.union1d(table[(table > marks.min()) & (table < marks.max())], marks)
         *at_nodes, at_end = np.searchsorted(lam, marks)
         origin = at_nodes[0]
