@@ -10,11 +10,11 @@ from torchmetrics.image.fid import FrechetInceptionDistance
 from benchmarks import small_models
 from benchmarks.accuracy import CALIBRATED
 from benchmarks.peers import peers
-from benchmarks.problems import PROBLEMS, calibrated
+from benchmarks.problems import PROBLEMS, calibrated, tasks
 from benchmarks.tables import show
 from fewstep.comparison.contenders import entries
 
-SAMPLES = 1024
+SAMPLES = {"flow-1": 1024, "flow-4": 1024, "policy": 4096}
 BUDGETS = (4, 5, 8, 10)
 
 
@@ -39,12 +39,15 @@ def distance(real, samples):
 def report(name):
     problem = PROBLEMS[name]()
     subject = problem.subject
-    examples = small_models.motions if name == "policy" else small_models.digits
-    real = examples(20_000, torch.Generator().manual_seed(3))[0]
+    generator = torch.Generator().manual_seed(3)
+    if name == "policy":  # for the very tasks that it is asked to do
+        real = small_models.motions(20_480, generator, tasks().repeat(80, 1))[0]
+    else:
+        real = small_models.digits(20_000, generator)[0]
 
     def measured(label, setting, nfe):
         entry = next(e for e in entries(subject, {label: setting}, [nfe]) if e.nfe == nfe)
-        batches = subject.batches(range(SAMPLES))
+        batches = subject.batches(range(SAMPLES[name]))
         return distance(real, torch.cat([torch.tensor(entry.solve(b)[0]) for b in batches]))
 
     rows = {}
@@ -54,13 +57,13 @@ def report(name):
             peers(problem, nfe) | {"`auto`": "auto", "calibrated": tuned}
         ).items():
             try:
-                rows.setdefault(label, []).append(f"{measured(label, setting, nfe):.3f}")
+                rows.setdefault(label, []).append(f"{measured(label, setting, nfe):.4g}")
             except (IndexError, AssertionError):  # diffusers, where Karras times collide
                 rows[label].append("fails")
     show(f"{name}: Frechet distance", ["sampler", *BUDGETS], [[k, *v] for k, v in rows.items()])
-    print(f"\nConverged: {measured('converged', ('auto', 'bell'), 60):.3f}")
+    print(f"\nConverged: {measured('converged', ('auto', 'bell'), 60):.4g}")
 
 
 if __name__ == "__main__":
-    for problem_name in ("flow-1", "flow-4", "policy"):
+    for problem_name in SAMPLES:
         report(problem_name)

@@ -111,7 +111,7 @@ def picture():
         axes.imshow(tiled(PROBLEM.subject.pictures(run[:10], ()), 10), interpolation="nearest")
         axes.set(xticks=[], yticks=[], frame_on=False)
         axes.set_ylabel(label, rotation=0, ha="right", va="center")
-    figure.savefig(Path(__file__).parents[1] / "docs/samples.png", dpi=110)
+    figure.savefig(Path(__file__).parents[1] / "docs/samples.png", dpi=110, bbox_inches="tight")
 
 
 if __name__ == "__main__":

@@ -34,11 +34,16 @@ def flow(scale):
     return Problem(ModelSubject(model, (1, 16, 16), torch.arange(10)), stock, 128)
 
 
+def tasks(seed=1):
+    return small_models.motions(256, torch.Generator().manual_seed(seed))[1]
+
+
 def policy(tasks_seed=1):
     net = small_models.trained(small_models.Policy, small_models.motions)
     model = fewstep.Model(net, net.schedule, threshold=fewstep.Clip())
-    tasks = small_models.motions(256, torch.Generator().manual_seed(tasks_seed))[1]
-    return Problem(ModelSubject(model, (16, 2), tasks), small_models.policy_scheduler(), 512)
+    return Problem(
+        ModelSubject(model, (16, 2), tasks(tasks_seed)), small_models.policy_scheduler(), 512
+    )
 
 
 PROBLEMS = {"cifar": cifar, "flow-1": lambda: flow(1), "flow-4": lambda: flow(4), "policy": policy}

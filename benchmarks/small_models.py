@@ -38,9 +38,10 @@ def digits(count, generator):
     return 2 * images.clamp(0, 1) - 1, torch.tensor(data.target)[rows]
 
 
-def motions(count, generator):
+def motions(count, generator, task=None):
     """16 planar waypoints from a start to a goal, passing on either side of the straight line."""
-    task = 1.6 * torch.rand(count, 4, generator=generator) - 0.8
+    if task is None:
+        task = 1.6 * torch.rand(count, 4, generator=generator) - 0.8
     start, goal = task[:, None, :2], task[:, None, 2:]
     side, pace, wobble = torch.randn(3, count, 1, 1, generator=generator)
     way = torch.linspace(0, 1, 16)[:, None] ** torch.exp(0.25 * pace)
