@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -243,6 +245,13 @@ def test_misuse_is_refused(tuned):
     ]:
         with pytest.raises(ValueError, match=message):
             fewstep.sample(other, x, solver=tuned, **options)
+
+
+def test_a_file_of_format_1_still_samples():
+    stored, schedule = fewstep.load(Path(__file__).parent / "format-1.safetensors"), SCHEDULES["sd"]
+    assert stored.threshold == fewstep.Clip(5) and stored.plans[2].bands is not None
+    result = fewstep.sample(Gaussian().model(schedule), NOISE, solver=stored)
+    assert rms(result, Gaussian().solution(NOISE, stored.top, schedule.clean)) < 1e-3
 
 
 def test_bad_files(tuned, tmp_path):
