@@ -12,6 +12,7 @@ from PIL import Image
 import fewstep
 from fewstep.cli import main
 from fewstep.cli.loading import read_prompts
+from fewstep.cli.outputs import output_for
 from tests import pipelines
 
 
@@ -192,6 +193,20 @@ def test_class_labels_by_name_or_number(models, tmp_path):
     for label in ("goldfish", "1"):
         run("sample", models / "dit", "--prompt", label, "--nfe", 2, "--out", label)
     assert (pixels(tmp_path / "goldfish") == pixels(tmp_path / "1")).all()
+
+
+def test_video_and_audio_in_a_folder(tmp_path):
+    output = output_for(tmp_path / "out", 2)
+    output.claim({}, overwrite=False)
+    output.open()
+    video, audio = np.linspace(0, 1, 3 * 4 * 5 * 3).reshape(3, 4, 5, 3), np.ones((2, 100))
+    output.write(0, video)
+    assert output.missing() == [1]
+    output.write(1, audio)
+    with Image.open("out/000000.png") as frames:
+        frames.seek(2)
+        np.testing.assert_allclose(np.asarray(frames) / 255, video[2], atol=1 / 255)
+    np.testing.assert_array_equal(np.load("out/000001.npy"), audio)
 
 
 def test_prompt_files_as_people_save_them(tmp_path):

@@ -17,7 +17,7 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from error
         except ModuleNotFoundError as error:
             raise click.ClickException(
-                f"This command needs {error.name}. Install fewstep with its extras: "
+                f"This command needs the module {error.name}. Install fewstep with its extras: "
                 'pip install ".[all]" in its folder.'
             ) from error
 
