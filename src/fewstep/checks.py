@@ -2,7 +2,7 @@
 
 import difflib
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 MAX_NFE = 10_000
@@ -24,6 +24,12 @@ def check_count(name: str, value: object, most: int = MAX_NFE, least: int = 1) -
     if not least <= int(value) <= most:
         raise ValueError(f"{name} must be between {least} and {most:,}, not {value}.")
     return int(value)
+
+
+def check_counts(name: str, values: Any, most: int = MAX_NFE) -> list[int]:
+    """One count or several, as a sorted list without repeats."""
+    listed = values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    return sorted({check_count(name, each, most) for each in listed})
 
 
 def check_output_shape(output: Any, x: Any) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from fewstep.calibration import banded, check, residual, statistics
 from fewstep.calibration.job import Job
 from fewstep.calibration.teacher import Teacher, teacher_plan
-from fewstep.checks import check_count, check_name
+from fewstep.checks import check_count, check_counts, check_name
 from fewstep.files import StrPath
 from fewstep.fitted import Calibration
 from fewstep.plan import Plan
@@ -38,8 +38,7 @@ METHODS: dict[str, Method] = {"bands": banded, "residual": residual, "dpm-v3": s
 
 
 def check_budgets(nfe: Any) -> list[int]:
-    listed = nfe if isinstance(nfe, Iterable) and not isinstance(nfe, str) else [nfe]
-    budgets = sorted({check_count("A calibration's nfe", each, MOST_CALLS) for each in listed})
+    budgets = check_counts("A calibration's nfe", nfe, MOST_CALLS)
     if not 0 < sum(budgets) <= MOST_CALLS_IN_ALL:
         raise ValueError(
             f"A calibration holds budgets that add up to between 1 and {MOST_CALLS_IN_ALL}, "

@@ -3,7 +3,6 @@
 import math
 import sys
 import time
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from fewstep.calibration.teacher import teacher_plan
-from fewstep.checks import check_count
+from fewstep.checks import check_count, check_counts
 from fewstep.comparison.contenders import Entry, entries, plan_entry
 from fewstep.comparison.results import Comparison, Result
 from fewstep.files import StrPath
@@ -52,8 +51,7 @@ def _timed(entry: Entry, seeds: range) -> Arrays:
 
 
 def check_request(nfe: Any, samples: int, reference_nfe: int, tolerance: float | None) -> list[int]:
-    listed = nfe if isinstance(nfe, Iterable) and not isinstance(nfe, str) else [nfe]
-    budgets = sorted({check_count("nfe", each) for each in listed})
+    budgets = check_counts("nfe", nfe)
     check_count("samples", samples, MOST_SAMPLES, least=4)
     if not budgets or check_count("reference_nfe", reference_nfe) < 2 * budgets[-1]:
         raise ValueError(
