@@ -132,17 +132,28 @@ def test_resumes_after_a_kill(models, tmp_path):
     assert np.abs(pixels(tmp_path / "killed") - pixels(tmp_path / "whole")).max() <= 1
 
 
+def in_two_processes(*arguments):
+    launch = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    command = [sys.executable, *launch, "--nproc-per-node=2", *map(str, arguments)]
+    subprocess.run(command, check=True, timeout=240)
+
+
+def test_the_process_group_is_gone_before_python_exits(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import weakref, torch\n"
+        "from fewstep.cli.loading import launched_processes\n"
+        "with launched_processes() as processes:\n"
+        "    group = weakref.ref(torch.distributed.group.WORLD)\n"
+        "    from diffusers import StableDiffusionPipeline\n"
+        "    processes.wait()\n"
+        "assert group() is None\n"
+    )
+    in_two_processes("script.py")
+
+
 def test_two_processes_match_one(models, tmp_path):
     def both(*arguments, out):
-        launch = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr=127.0.0.1",
-        ]
-        command = [*launch, "--nproc-per-node=2", "-m", "fewstep", *map(str, arguments)]
-        subprocess.run([*command, "--out", f"two{out}"], check=True, timeout=240)
+        in_two_processes("-m", "fewstep", *arguments, "--out", f"two{out}")
         run(*arguments, "--out", f"one{out}")
 
     both(

@@ -37,7 +37,8 @@ class Job:
 
     def spend(self, evaluations: int) -> None:
         self.evaluations += evaluations
-        self.bar.update(evaluations * self.processes.count)
+        # Shares may be uneven, so the other processes' progress is an estimate.
+        self.bar.update(min(evaluations * self.processes.count, self.bar.total - self.bar.n))
 
     def piece(self, name: str, cost: int, compute: Callable[[], Arrays]) -> Arrays:
         """One process's own piece of work. `compute` calls `spend` as it goes."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +104,9 @@ def launched_processes() -> Iterator[Processes]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Processes()
         return
+    # diffusers imports this module, whose default arguments hold on to a group that exists by then.
+    # The group's threads would outlive its destruction, and can abort the process as it exits.
+    import_module("torch.distributed.nn")
     # Only small sums travel, so Gloo serves every device. A process may wait long for its peers.
     torch.distributed.init_process_group("gloo", timeout=timedelta(days=1))
     try:
