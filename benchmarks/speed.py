@@ -10,6 +10,7 @@ import sys
 import time
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import diffusers
 import numpy as np
@@ -19,6 +20,7 @@ from torch.profiler import profile
 import fewstep
 from benchmarks.tables import show
 from fewstep import planning
+from fewstep.calibration import nonlinear
 
 STEPS = 20
 SHAPES = [(16, 2), (4, 128, 128), (16, 21, 60, 104), (50, 14), (16, 96, 168)]
@@ -80,6 +82,9 @@ def calibration_for(shape):
     """Fitted on a thin slice of a video, as frames share their weights."""
     model = fewstep.Model(lambda x, t: x.tanh(), fewstep.DiscreteVP(BETAS.betas), "v")
     thin = (shape[0], 1, *shape[2:]) if len(shape) == 4 else shape
+    if np.prod(shape) <= nonlinear.LARGEST_CORRECTED:
+        with mock.patch.object(nonlinear, "LEAST_GAIN", -np.inf):  # the dearest kind of step
+            return fewstep.calibrate(model, shape, 10, progress=False)
     tuned = fewstep.calibrate(model, thin, 10, samples=8, progress=False)
     plan = tuned.plans[10]
     bands = replace(plan.bands, layout=type(plan.bands.layout).of(shape))

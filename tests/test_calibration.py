@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -67,7 +65,7 @@ def test_v3_statistics_of_a_gaussian():
     from fewstep.store import Store
 
     subject = ModelSubject(Gaussian(0.0, 0.5).model(SCHEDULES["ve"]), SHAPE, like=LIKE)
-    job = Job(subject, Store(None, subject), Processes(), tqdm(disable=True), range(8))
+    job = Job(subject, Store(None, subject), Processes(), tqdm(total=0, disable=True), range(8))
     teacher = Teacher(teacher_plan(subject, 40))
     statistics = estimate(job, teacher, [teacher.record(job, job.seeds)])
     exact = 1 / (1 + 0.25 * np.exp(2 * statistics.lam))
@@ -223,7 +221,9 @@ def test_the_largest_file_is_under_a_megabyte(tmp_path):
     bands, level = Bands(Layout.of((128, 128, 128)), np.eye(128)), SCHEDULES["linear"].level(0.1234)
 
     def plan(nfe):
-        histories = [tuple((j, np.ones(bands.count)) for j in _sources(i)) for i in range(nfe)]
+        histories = [
+            tuple((j, np.ones(bands.count)) for j in _sources(i, False)) for i in range(nfe)
+        ]
         rows = (Row(level, (1.0, 0.0), np.pi, h, offset=np.ones(1024)) for h in histories)
         return Plan(tuple(rows), level, bands)
 
@@ -245,13 +245,6 @@ def test_misuse_is_refused(tuned):
     ]:
         with pytest.raises(ValueError, match=message):
             fewstep.sample(other, x, solver=tuned, **options)
-
-
-def test_a_file_of_format_1_still_samples():
-    stored, schedule = fewstep.load(Path(__file__).parent / "format-1.safetensors"), SCHEDULES["sd"]
-    assert stored.threshold == fewstep.Clip(5) and stored.plans[2].bands is not None
-    result = fewstep.sample(Gaussian().model(schedule), NOISE, solver=stored)
-    assert rms(result, Gaussian().solution(NOISE, stored.top, schedule.clean)) < 1e-3
 
 
 def test_bad_files(tuned, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fewstep
-from tests.exact import SCHEDULES
+from tests.exact import SCHEDULES, Mixture
 
 SOURCE = d.DDPMScheduler(100, beta_schedule="squaredcos_cap_v2")
 
@@ -22,9 +22,9 @@ def compiled(function):
 
 @pytest.fixture(scope="module")
 def tuned():
-    model = fewstep.Model(net, fewstep.DiscreteVP(SOURCE.betas), "v", threshold=fewstep.Clip())
-    calibration = fewstep.calibrate(model, (16, 2), 4, samples=64, progress=False)
-    assert calibration.scores[4].fitted
+    model = Mixture.random(32).model(fewstep.DiscreteVP(SOURCE.betas), threshold=fewstep.Clip())
+    calibration = fewstep.calibrate(model, (16, 2), 4, samples=512, progress=False)
+    assert any(row.recall for row in calibration.plans[4].rows)
     return calibration
 
 

@@ -25,6 +25,14 @@ def count_conditions(cond: Any) -> int:
     return len(cond)
 
 
+def are_labels(cond: Any) -> bool:
+    """Whether each condition is one whole number."""
+    if isinstance(cond, Mapping):
+        return all(map(are_labels, cond.values()))
+    first: Any = None if cond is None else cond[0]
+    return isinstance(first.item() if getattr(first, "ndim", None) == 0 else first, int)
+
+
 def spread_rows(seeds: Sequence[int], count: int) -> list[int]:
     """Any `count` seeds in a row pick each condition once, and fewer are spread over the list."""
     stride = next(s for s in itertools.count(round(0.618 * count)) if math.gcd(s, count) == 1)

@@ -6,8 +6,9 @@ from typing import Any
 from fewstep.arrays import Array, Backend
 from fewstep.bands import Transform
 from fewstep.checks import check_output_shape
-from fewstep.plan import START
-from fewstep.program import FILTERED, FRESH, OUTPUT, STATE, Program, coefficient_slot
+from fewstep.corrections import gated, recalled, stacked
+from fewstep.plan import START, correction_of
+from fewstep.program import EARLIER, FILTERED, FRESH, OUTPUT, STATE, Program, coefficient_slot
 from fewstep.randomness import NoiseSource, Seed
 from fewstep.thresholds import Limits
 
@@ -38,36 +39,40 @@ class Run:
     def step(self, x: Array, output: Array) -> Array:
         """The next state, from the current one and the model's output on it."""
         index, slots, combine = self.index, self._stored, self.backend.combine
-        instructions, levels, transform = (
-            self.program.instructions,
-            self.program.levels,
-            self._transform,
-        )
-        _, _, store, filtered, update, overwrites, offset, stochastic, release = instructions[index]
+        step, transform = self.program.instructions[index], self._transform
         check_output_shape(output, x)
         output = self.backend.cast(output, x.dtype)
         if self.threshold is not None:
             output = self.data_prediction(index, x, output)
         slots[STATE], slots[OUTPUT] = x, output
-        if store:
-            slots[index] = combine(slots, store)
+        if step.store:
+            slots[index] = combine(slots, step.store)
         if transform is not None:
             if index == 0:
                 slots[START] = x * 1.0  # a copy, as the caller may write to its own
-            for source in (index,) if index else (START, 0):
+            for source in step.transformed:
                 whole = slots[source] if self.program.keeps_whole else slots.pop(source)
                 slots[coefficient_slot(source)] = transform.forward(whole)
-            slots[FILTERED] = transform.inverse(combine(slots, filtered))
-        if stochastic:
+            slots[FILTERED] = transform.inverse(combine(slots, step.filtered))
+        if step.stochastic:
             assert self.draw is not None, "seed() comes before the first step"
             slots[FRESH] = self.draw(x, index)
-        x = combine(slots, update, overwrites)
-        if offset is not None:
-            x += offset
-        for slot in release:
+        x = combine(slots, step.update, step.overwrites)
+        if step.offset is not None:
+            x += step.offset
+        if step.gate is not None:
+            state = slots[STATE]
+            data = output if self.threshold else self.data_prediction(index, state, output)
+            inputs = stacked((data, x, state, slots.get(EARLIER, state)), self.backend)
+            correction = gated(step.gate, inputs, self.backend)
+            if step.recall is not None:
+                correction = correction + recalled(step.recall, inputs, self.backend)
+            correction = correction.reshape(x.shape)
+            x, slots[EARLIER], slots[correction_of(index)] = x + correction, data, correction
+        for slot in step.release:
             slots.pop(slot, None)
         self.index = index + 1
-        if self._final_threshold is not None and not levels[index + 1].beta:
+        if self._final_threshold is not None and not self.program.levels[index + 1].beta:
             # A last step of higher order extrapolates, and can leave the range.
             return self._final_threshold(x)
         return x

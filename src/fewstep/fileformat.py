@@ -10,6 +10,7 @@ import numpy as np
 import safetensors.numpy
 
 from fewstep.bands import Bands, Layout
+from fewstep.corrections import Gate, Recall
 from fewstep.files import StrPath, write_atomically
 from fewstep.fitted import Calibration, Score
 from fewstep.plan import Plan, Row, Weight
@@ -17,27 +18,34 @@ from fewstep.schedules import Level
 from fewstep.thresholds import Clip, DynamicThreshold
 
 FORMAT, VERSION = "fewstep-calibration", 1
+TENSORS = "float32", "float16"
 THRESHOLDS = {"Clip": Clip, "DynamicThreshold": DynamicThreshold}
 
 
 class _Weights:
-    """Scalars are written in the description; arrays as [start, shape] into one flat tensor."""
+    """Scalars are written in the description; arrays as [tensor, start, shape] into a flat tensor,
+    the narrower one if that loses nothing."""
 
     def __init__(self) -> None:
-        self.arrays = [np.zeros(0)]
-        self._size = 0
+        self._arrays = {name: [np.zeros(0)] for name in TENSORS}
 
     def add(self, weight: Weight | None) -> Any:
         if weight is None or np.ndim(weight) == 0:
             return weight if weight is None else float(weight)
-        self.arrays.append(weight.ravel())
-        self._size += weight.size
-        return [self._size - weight.size, weight.shape]
+        with np.errstate(over="ignore"):
+            name = "float16" if np.array_equal(weight.astype(np.float16), weight) else "float32"
+        start = sum(map(len, self._arrays[name]))
+        self._arrays[name].append(weight.ravel())
+        return [name, start, weight.shape]
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        return {name: np.concatenate(arrays).astype(name) for name, arrays in self._arrays.items()}
 
 
 def save(calibration: Calibration, path: StrPath) -> None:
     weights = _Weights()
     bands = next((plan.bands for plan in calibration.plans.values() if plan.bands), None)
+    axes = next((plan.axes for plan in calibration.plans.values() if plan.bands), None)
     threshold = calibration.threshold
     description = json.dumps(
         {
@@ -49,6 +57,7 @@ def save(calibration: Calibration, path: StrPath) -> None:
             "guidance": dict(calibration.guidance),
             "layout": bands and dataclasses.asdict(bands.layout),
             "rotation": bands and weights.add(bands.rotation),
+            "axes": weights.add(axes),
             "plans": [
                 {"score": calibration.scores[nfe]._asdict(), **_describe(plan, weights)}
                 for nfe, plan in sorted(calibration.plans.items())
@@ -56,14 +65,14 @@ def save(calibration: Calibration, path: StrPath) -> None:
         },
         separators=(",", ":"),
     )
-    flat = np.concatenate(weights.arrays).astype(np.float32)
+    tensors = weights.tensors()
     metadata = {
         "format": FORMAT,
         "version": str(VERSION),
         "description": description,
-        "sha256": _checksum(description, flat),
+        "sha256": _checksum(description, tensors),
     }
-    write_atomically(path, safetensors.numpy.save({"weights": flat}, metadata))
+    write_atomically(path, safetensors.numpy.save(tensors, metadata))
 
 
 def _describe(plan: Plan, weights: _Weights) -> dict[str, Any]:
@@ -74,14 +83,17 @@ def _describe(plan: Plan, weights: _Weights) -> dict[str, Any]:
             "state": weights.add(row.state),
             "history": [[source, weights.add(weight)] for source, weight in row.history],
             "offset": weights.add(row.offset),
+            "gate": row.gate and list(map(weights.add, row.gate)),
+            "recall": row.recall and list(map(weights.add, row.recall)),
         }
         for row in plan.rows
     ]
     return {"banded": plan.bands is not None, "end": plan.end, "rows": rows}
 
 
-def _checksum(description: str, flat: np.ndarray) -> str:
-    return hashlib.sha256(description.encode() + flat.tobytes()).hexdigest()
+def _checksum(description: str, tensors: dict[str, np.ndarray]) -> str:
+    parts = description.encode(), *(tensors[name].tobytes() for name in TENSORS)
+    return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
 def load(path: StrPath) -> Calibration:
@@ -98,28 +110,31 @@ def load(path: StrPath) -> Calibration:
                     f"{path} has format version {metadata.get('version')}, and this fewstep reads "
                     f"version {VERSION}. Upgrade fewstep."
                 )
-            flat = file.get_tensor("weights")
+            tensors = {name: file.get_tensor(name) for name in TENSORS}
     except safetensors.SafetensorError as error:
         raise ValueError(
             f"{path} is truncated, or is not a fewstep calibration: {error}"
         ) from error
-    if metadata.get("sha256") != _checksum(metadata.get("description", ""), flat):
+    if metadata.get("sha256") != _checksum(metadata.get("description", ""), tensors):
         raise ValueError(f"{path} is damaged: its content does not match its checksum.")
-    return _calibration(json.loads(metadata["description"]), flat.astype(np.float64))
+    return _calibration(json.loads(metadata["description"]), tensors)
 
 
-def _calibration(description: dict[str, Any], flat: np.ndarray) -> Calibration:
+def _calibration(description: dict[str, Any], tensors: dict[str, np.ndarray]) -> Calibration:
     def weight(entry: Any) -> Weight:
         if not isinstance(entry, list):
             return entry
-        start, shape = entry
-        return flat[start : start + np.prod(shape)].reshape(shape)
+        name, start, shape = entry
+        return tensors[name][start : start + np.prod(shape)].reshape(shape).astype(np.float64)
 
     def row(entry: dict[str, Any]) -> Row:
         mix = weight(entry["mix"][0]), weight(entry["mix"][1])
         history = tuple((source, weight(w)) for source, w in entry["history"])
         state, offset = weight(entry["state"]), weight(entry["offset"])
-        return Row(Level(*entry["level"]), mix, state, history, offset=offset)
+        gate = entry["gate"] and Gate(*map(weight, entry["gate"]))
+        recall = entry["recall"] and Recall(*map(weight, entry["recall"]))
+        level = Level(*entry["level"])
+        return Row(level, mix, state, history, offset=offset, gate=gate, recall=recall)
 
     bands = None
     if layout := description["layout"]:
@@ -128,7 +143,8 @@ def _calibration(description: dict[str, Any], flat: np.ndarray) -> Calibration:
     plans, scores = {}, {}
     for entry in description["plans"]:
         rows = tuple(map(row, entry["rows"]))
-        plans[len(rows)] = Plan(rows, Level(*entry["end"]), bands if entry["banded"] else None)
+        fitted = (bands, weight(description["axes"])) if entry["banded"] else (None, None)
+        plans[len(rows)] = Plan(rows, Level(*entry["end"]), *fitted)
         scores[len(rows)] = Score(**entry["score"])
     threshold = description["threshold"]
     return Calibration(

@@ -9,7 +9,7 @@ import numpy as np
 from fewstep.arrays import NUMPY, TORCH, Array, backend_of
 from fewstep.bands import Layout
 from fewstep.checks import check_count, check_output_shape
-from fewstep.conditions import count_conditions, digest, picked, spread_rows
+from fewstep.conditions import are_labels, count_conditions, digest, picked, spread_rows
 from fewstep.model import Model
 from fewstep.schedules import Level
 from fewstep.subject import Calls, Subject
@@ -50,6 +50,7 @@ class ModelSubject(Subject):
         self.batch_size = check_count("batch_size", batch_size, 2**20)
         self._cond = [cond] if isinstance(cond, str) else cond
         self.conditions, self.conditional = count_conditions(self._cond), cond is not None
+        self.labelled = are_labels(self._cond)
         if like is None:
             parameters: Any = getattr(model.net, "parameters", tuple)()
             like = next(iter(parameters), TORCH.xp.zeros(()))

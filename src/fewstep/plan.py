@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fewstep.bands import Bands
-from fewstep.schedules import Level
+from fewstep.corrections import Gate, Recall
+from fewstep.schedules import Floats, Level
 
 # A float, or a float64 array that broadcasts against one sample or holds one value per band.
 Weight = Any
@@ -13,12 +14,17 @@ Weight = Any
 START = -1  # in a row's history, the state that the run began with
 
 
+def correction_of(row: int) -> int:
+    """In a later row's history, what `row` added by its gate and recall."""
+    return -2 - row
+
+
 class Row(NamedTuple):
     """One model call at `level`, and the update that follows it.
 
     The call's prediction is p = mix[0] x0 + mix[1] eps, and the next state is
     state * x + sum(weight * p[row] for row, weight in history) + fresh * z + offset,
-    with z fresh standard normal noise.
+    with z fresh standard normal noise. `gate` and `recall` then add to that.
     """
 
     level: Level
@@ -27,6 +33,8 @@ class Row(NamedTuple):
     history: tuple[tuple[int, Weight], ...]
     fresh: float = 0.0
     offset: Weight | None = None
+    gate: Gate | None = None
+    recall: Recall | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +48,7 @@ class Plan:
     rows: tuple[Row, ...]
     end: Level
     bands: Bands | None = None
+    axes: Floats | None = None  # columns are the samples' principal axes, for the rows' recalls
     # The executor's forms of this plan, one for each prediction target and kind of array.
     programs: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 

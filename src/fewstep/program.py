@@ -7,27 +7,31 @@ import numpy as np
 
 from fewstep.arrays import Array, Backend, Terms
 from fewstep.bands import Bands, Constants
-from fewstep.plan import START, Plan, Weight
+from fewstep.corrections import BoundRecall, Gate
+from fewstep.plan import START, Plan, Weight, correction_of
 from fewstep.schedules import Level, Schedule
 from fewstep.tape import add_weights
 from fewstep.targets import DATA, Mix, conversion, target_mix
 
-# Slots of a run. Stored predictions sit at their row's number.
-STATE, OUTPUT, FRESH, FILTERED = -2, -3, -4, -5
+# Slots of a run, far from those of a history's sources, which sit at their own numbers.
+STATE, OUTPUT, FRESH, FILTERED, EARLIER = range(10**8, 10**8 + 5)
 
 
 def coefficient_slot(source: int) -> int:
-    return -10 - source
+    return source - 10**8
 
 
 class Instruction(NamedTuple):
     target: Mix  # what the model's output means here
     data: Terms  # the data prediction, from STATE and OUTPUT
     store: Terms  # what later rows read of this call, if anything
+    transformed: tuple[int, ...]  # slots whose coefficients are first read here
     filtered: Terms  # the sum taken band by band, if any
     update: Terms
     overwrites: bool  # the update may be summed into its first term
     offset: Array | None
+    gate: Gate | None
+    recall: BoundRecall | None
     stochastic: bool
     release: tuple[int, ...]  # slots that no later row reads
 
@@ -71,7 +75,7 @@ def _lower(
 
     bands = plan.bands
     last_read = {source: i for i, row in enumerate(plan.rows) for source, _ in row.history}
-    scales: dict[int, Weight] = {START: 1.0}
+    scales: dict[int, Weight] = {}
     instructions = []
     for index, row in enumerate(plan.rows):
         target = target_mix(predicts, schedule, row.level)
@@ -87,13 +91,16 @@ def _lower(
             scales[index] = prediction[OUTPUT] if np.ndim(prediction[OUTPUT]) == 0 else 1.0
             store = {slot: w / scales[index] for slot, w in prediction.items()}
         elif index in history:
-            newest = history.pop(index)
-            update = _merge(update, {slot: newest * w for slot, w in prediction.items()})
-        read = {source: w * scales[source] for source, w in history.items()}
+            own = history.pop(index)
+            update = _merge(update, {slot: own * w for slot, w in prediction.items()})
+        read = {source: w * scales.get(source, 1.0) for source, w in history.items()}
         release = [source for source in read if last_read[source] == index]
         filtered: dict[int, Weight] = {}
         offset: Weight = row.offset
+        transformed: tuple[int, ...] = ()
         if bands:
+            newest = index, correction_of(index - 1) if index else START
+            transformed = tuple(source for source in newest if source in read)
             filtered, read = _split_by_band(bands, read)
             release += map(coefficient_slot, tuple(release))
             offset = bands.offset_state(offset)
@@ -103,10 +110,13 @@ def _lower(
                 target,
                 bind(to_data),
                 bind(store),
+                transformed,
                 bind(filtered),
                 terms,
                 terms[0][0] in (*release, FILTERED, FRESH),
                 None if offset is None else _constant(offset, backend, like),
+                row.gate and row.gate.bound(backend, like),
+                row.recall and row.recall.bound(np.asarray(plan.axes), backend, like),
                 bool(row.fresh),
                 (STATE, OUTPUT, FRESH, FILTERED, *release),
             )

@@ -31,6 +31,7 @@ class Subject(ABC):
     batch_size: int
     conditional: bool
     conditions: int  # how many there are to pick from
+    labelled = False  # they are class labels, not examples of many more
 
     @property
     @abstractmethod

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from fewstep.calibration import banded, check, residual, statistics
 from fewstep.calibration.job import Job
+from fewstep.calibration.nonlinear import LARGEST_CORRECTED
 from fewstep.calibration.teacher import Teacher, teacher_plan
 from fewstep.checks import check_count, check_counts, check_name
 from fewstep.files import StrPath
@@ -53,6 +54,12 @@ def fitting_seeds(seed: int, samples: int | None, default: int = 32) -> range:
     return range(first, first + count)
 
 
+def _default_samples(size: int) -> int:
+    """Small states give the fit few numbers each, and are cheap. Recalls gain from still more."""
+    wanted = 2**19 // size if size <= LARGEST_CORRECTED else 16 * (12_288 // size)
+    return int(np.clip(wanted, 32, 2048))
+
+
 def calibrate_subject(
     subject: Subject,
     budgets: Sequence[int],
@@ -69,9 +76,8 @@ def calibrate_subject(
     teacher = Teacher(teacher_plan(subject, max(40, 4 * max(budgets))))
     if teacher.plan.nfe <= max(budgets):
         raise ValueError(f"This schedule has only {teacher.plan.nfe} times: lower nfe.")
-    # Small states give the fit few numbers each, and are cheap.
     size = math.prod(subject.layout.shape)
-    fitted = fitting_seeds(seed, samples, int(np.clip(16 * (12_288 // size), 32, 1024)))
+    fitted = fitting_seeds(seed, samples, _default_samples(size))
     samples = len(fitted)
     held_out = range(fitted.stop, fitted.stop + max(samples // 4, 8))
     cost = teacher.plan.nfe * samples + METHODS[method].cost(budgets, samples)

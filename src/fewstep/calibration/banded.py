@@ -2,35 +2,45 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from fewstep.calibration.job import Job
-from fewstep.calibration.search import Nodes, Surrogate, candidates
+from fewstep.calibration.nonlinear import Corrector
+from fewstep.calibration.search import Nodes, Search, Surrogate, candidates
 from fewstep.calibration.space import Space, principal_bands
-from fewstep.calibration.student import fit_student, fitted_plan
+from fewstep.calibration.student import fit_student, fitted_plan, linear_numbers
 from fewstep.calibration.teacher import Teacher
 from fewstep.plan import Plan
 from fewstep.schedules import Level
 from fewstep.store import Arrays
 
-# Each budget tries one grid on the real model for each of these. See `Surrogate`.
-CAUTIONS = (0.6, 0.8, 0.45)
+FITS = 3  # what a budget may cost, in runs on every sample
 # The first call sees the start noise, but says more about the sample if told a lower sigma.
 OPENING_SIGMAS = (80, 40, 20, 12, 8, 5)
+FILE_BYTES = 940_000  # which leaves room for the description in 1 MB
 
 
 def cost(budgets: Sequence[int], samples: int) -> int:
-    return (len(OPENING_SIGMAS) + len(CAUTIONS) * sum(budgets)) * samples
+    return (len(OPENING_SIGMAS) + FITS * sum(budgets)) * samples
+
+
+def _trials(samples: int) -> tuple[int, int]:
+    """On how many samples a grid is tried, and how many grids. The best is then fitted to all."""
+    few = max(samples // 8, 16)
+    return (few, (FITS - 1) * samples // few) if 2 * few <= samples else (samples, FITS)
 
 
 def fit(
     job: Job, teacher: Teacher, records: list[np.ndarray], budgets: Sequence[int]
 ) -> dict[int, Plan]:
-    """Alternate: search on the surrogate, fit on the model, correct the surrogate."""
+    """Alternate: search on the surrogate, try on the model, correct the surrogate."""
     processes = job.processes
     bands = principal_bands(job.subject.layout, [record[-1] for record in records], processes)
+    room = FILE_BYTES - 4 * linear_numbers(bands, budgets)
+    corrector = Corrector.of(job, [record[-1] for record in records], sum(budgets), room)
+    axes = corrector.axes if corrector else None
     space = Space(bands, processes)
     levels = candidates(job.subject.schedule, teacher.levels)
     inverse_sigmas = [level.alpha / level.beta for level in levels[:-1]]
@@ -44,25 +54,30 @@ def fit(
     gram = space.gram(records, evenly, space.means(records, evenly))
     surrogate = Surrogate(teacher, levels, openings, gram / (len(job.seeds) * space.labels.size))
     records = [record[: teacher.plan.nfe + 2] for record in records]
-    fits: dict[int, dict[Nodes, Arrays]] = {nfe: {} for nfe in budgets}
-
-    def best(nfe: int) -> Nodes:
-        return min(fits[nfe], key=lambda nodes: float(fits[nfe][nodes]["error"]))
+    searches = {nfe: Search(surrogate, nfe) for nfe in budgets}
+    trial_samples, trials = _trials(len(job.seeds))
 
     def grid(nodes: Nodes) -> list[Level]:
         return [*(levels[node] for node in nodes), teacher.plan.end]
 
-    for caution in CAUTIONS:
-        for nfe in budgets:
-            nodes = surrogate.best_grid(nfe, caution, best(nfe) if fits[nfe] else None)
-            nodes = processes.gather(nodes)[0]  # machines may round differently
-            if nodes not in fits[nfe]:
-                key = "fit", teacher.plan.nfe, job.seeds.start, job.seeds.stop, *nodes
-                compute = partial(fit_student, job, teacher, records, space, grid(nodes))
-                own = nfe * sum(map(len, evenly))
-                fits[nfe][nodes] = result = job.joint_piece("-".join(map(str, key)), own, compute)
-                surrogate.learn(nodes, result["gains"], result["scatter"])
-    return {nfe: fitted_plan(fits[nfe][best(nfe)], grid(best(nfe)), space) for nfe in budgets}
+    @cache
+    def fitted(nodes: Nodes, count: int) -> Arrays:
+        seeds = job.seeds[:count]
+        key = "fit", teacher.plan.nfe, job.seeds.start, job.seeds.stop, count, sum(budgets), *nodes
+        compute = partial(fit_student, job, teacher, records, space, corrector, grid(nodes), seeds)
+        cost = len(nodes) * sum(map(len, job.batches(seeds)))
+        return job.joint_piece("-".join(map(str, key)), cost, compute)
+
+    for _ in range(trials):
+        for search in searches.values():
+            nodes = processes.gather(search.proposal())[0]  # machines may round differently
+            trial = fitted(nodes, trial_samples)
+            search.errors[nodes] = float(trial["error"])
+            surrogate.learn(nodes, trial["gains"])
+    return {
+        nfe: fitted_plan(fitted(s.best, len(job.seeds)), grid(s.best), bands, axes)
+        for nfe, s in searches.items()
+    }
 
 
 def _opening(job: Job, level: Level, seeds: range) -> np.ndarray:

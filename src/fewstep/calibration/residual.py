@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fewstep.calibration.job import Job
-from fewstep.calibration.student import least_squares
+from fewstep.calibration.regression import least_squares
 from fewstep.calibration.teacher import Teacher
 from fewstep.plan import Plan
 from fewstep.schedules import Floats, Level, Schedule

@@ -1,65 +1,66 @@
-"""Searching for a grid on a linear stand-in for the model, which costs no calls."""
+"""Searching for a grid, guided by a linear stand-in for the model that costs no calls."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy.interpolate import make_interp_spline
-from scipy.ndimage import gaussian_filter1d
 
 from fewstep.calibration.teacher import Teacher, positions
 from fewstep.schedules import Floats, Level, Schedule
 
 Nodes = tuple[int, ...]  # a grid, as ascending indices into the candidates
 
+SCATTER = 0.35
+# In the log of the error: how far off the surrogate may be, and how much a trial is by chance.
+DOUBT, NOISE = 0.25, 0.02
+REACH = 0.075  # the share of the candidates over which a trial says something
+DARING = 0.5  # standard deviations of doubt that count in a grid's favour
+
 
 class Surrogate:
     """Predicts the error that `fit_student` would reach on a grid.
 
     Off the teacher's trajectory by d, the model is taken to move its prediction by a gain times d
-    in each band, plus a scatter in proportion that no fit can foresee. `caution` scales that
-    scatter, as only part of what is measured does harm. Every array is then a
-    short vector of coordinates in the span of the teacher's record.
+    in each band, plus a share `SCATTER` of that move which no fit can foresee. A constant share
+    ranks grids better than a measured one, most of which is harmless at high noise. Every array is
+    then a short vector of coordinates in the span of the teacher's record.
     """
 
     def __init__(
         self, teacher: Teacher, levels: list[Level], openings: Nodes, gram: Floats
     ) -> None:
         """`gram` is that of the teacher's record, followed by the prediction at each opening."""
-        self._levels = levels
+        self.levels = levels
         values, vectors = np.linalg.eigh(gram)
         root = vectors * np.sqrt(np.maximum(values, 0))[:, None, :]
         record, opened = np.split(root, [teacher.plan.nfe + 2], axis=1)
         ends = [*levels, teacher.plan.end]
         self._states = np.tensordot([teacher.state_weights(e) for e in ends], record, (1, 1))
         self._data = np.tensordot([teacher.data_weights(e) for e in levels], record, (1, 1))
-        self._openings = {
-            0: self._data[0],
-            **dict(zip(openings, opened.swapaxes(0, 1), strict=True)),
-        }
+        self.openings, firsts = (0, *openings), [self._data[0], *opened.swapaxes(0, 1)]
+        between = make_interp_spline(self.openings, firsts, k=min(len(openings), 1))
+        self._first_data = between(range(self.openings[-1] + 1))
         self._alpha = np.array([level.alpha for level in levels])
         # Until they are measured, take the gains of the best linear denoiser.
         slopes = _dot(self._data, self._states[:-1]) / (
             _dot(self._states, self._states)[:-1] + 1e-30
         )
         self._gains = np.clip(self._alpha[:, None] * slopes, 0, 2)
-        self._scatter = np.full(len(levels), 0.5)
-        self._measured: dict[int, tuple[Floats, float]] = {}
+        self._measured: dict[int, Floats] = {}
 
-    def learn(self, nodes: Nodes, gains: Floats, scatter: Floats) -> None:
+    def learn(self, nodes: Nodes, gains: Floats) -> None:
         """Take in what a student measured at each of its calls after the first."""
-        for node, gain, spread in zip(nodes[1:], gains[1:], scatter[1:], strict=True):
-            self._measured[node] = np.clip(gain, 0, 2), min(spread, 1.5)
+        self._measured.update(zip(nodes[1:], np.clip(gains[1:], 0, 2), strict=True))
         if not self._measured:
             return
-        order, where = sorted(self._measured), positions(self._levels)
-        known = {0: self._gains[0], len(where) - 1: self._gains[-1]}
-        known |= {node: self._measured[node][0] for node in order}
+        where = positions(self.levels)
+        known = {0: self._gains[0], len(where) - 1: self._gains[-1]} | self._measured
         gains_by_node = [known[node] for node in sorted(known)]
         self._gains = make_interp_spline(where[sorted(known)], gains_by_node, k=1)(where)
-        rough = np.interp(where, where[order], [self._measured[node][1] for node in order])
-        self._scatter = gaussian_filter1d(rough, len(where) / 25, mode="nearest")
 
-    def square_error(self, nodes: Nodes, caution: float) -> float:
+    def log_error(self, nodes: Nodes) -> float:
         bands, size = self._data.shape[1:]
         pad = np.zeros((bands, len(nodes)))  # one more coordinate for each call's scatter
         basis = np.zeros((bands, len(nodes) + 1, size + len(nodes)))
@@ -72,39 +73,80 @@ class Surrogate:
         slip = np.zeros_like(basis[:, 0])
         for index, (node, following) in enumerate(zip(nodes, (*nodes[1:], -1), strict=True)):
             effect = self._gains[node][:, None] / (self._alpha[node] or np.inf) * slip
-            effect[:, size + index] = caution * self._scatter[node] * np.sqrt(_dot(effect, effect))
-            effect[:, :size] += self._data[node] if index else self._openings[node]
+            effect[:, size + index] = SCATTER * np.sqrt(_dot(effect, effect))
+            effect[:, :size] += self._data[node] if index else self._first_data[node]
             extend(index + 1, effect)
             target = np.hstack([self._states[following], pad])
             slip = _project(basis[:, : index + 2], target) - target
-        return float(np.sum(slip**2))
+        return math.log(np.sum(slip**2) + 1e-60) / 2
 
-    def best_grid(self, nfe: int, caution: float, start: Nodes | None) -> Nodes:
-        """Descend by small moves, in ever shorter strides."""
-        count = len(self._levels)
-        best = start or tuple(int(i) for i in np.arange(nfe) * max(0.9 * count / nfe, 1))
-        error = self.square_error(best, caution)
+
+class Search:
+    """One budget's trials on the real model, and the grid to try next.
+
+    A Gaussian process learns where the surrogate misjudges the log of the error.
+    """
+
+    def __init__(self, surrogate: Surrogate, nfe: int) -> None:
+        self._surrogate, self._nfe = surrogate, nfe
+        self.errors: dict[Nodes, float] = {}
+
+    @property
+    def best(self) -> Nodes:
+        return min(self.errors, key=self.errors.__getitem__)
+
+    def proposal(self) -> Nodes:
+        count = len(self._surrogate.levels)
+        if not self.errors:
+            even = np.arange(self._nfe) * max(0.9 * count / self._nfe, 1)
+            return self._descend(self._surrogate.log_error, tuple(map(int, even)))
+        tried = np.array(list(self.errors))
+
+        def covariance(nodes: Nodes) -> Floats:
+            distances = np.square((tried - nodes) / (REACH * count)).sum(1)
+            return np.asarray(DOUBT**2 * np.exp(-distances / 2))
+
+        misjudged = np.array(
+            [math.log(e + 1e-30) - self._surrogate.log_error(n) for n, e in self.errors.items()]
+        )
+        known = np.array([covariance(nodes) for nodes in self.errors])
+        precision = np.linalg.inv(known + NOISE**2 * np.eye(len(tried)))
+
+        def hope(nodes: Nodes) -> float:
+            if nodes in self.errors:
+                return math.inf
+            near = covariance(nodes)
+            share = precision @ near
+            doubt = math.sqrt(max(DOUBT**2 - float(share @ near), 0))
+            expected = self._surrogate.log_error(nodes) + share @ (misjudged - misjudged.mean())
+            return float(expected - DARING * doubt)
+
+        return self._descend(hope, self.best)
+
+    def _descend(self, loss: Callable[[Nodes], float], best: Nodes) -> Nodes:
+        """By small moves, in ever shorter strides."""
+        count, openings = len(self._surrogate.levels), self._surrogate.openings
+        loss = functools.cache(loss)
         for stride in (8, 4, 2, 1):
             improved = True
             while improved:
                 improved = False
-                for move in range(4 * nfe + len(self._openings)):
-                    trial = self._moved(best, move, stride)
-                    if trial[0] in self._openings and np.all(np.diff([*trial, count]) > 0):
-                        trial_error = self.square_error(trial, caution)
-                        if trial_error < error * (1 - 1e-3):
-                            best, error, improved = trial, trial_error, True
+                for move in range(4 * len(best) + len(openings)):
+                    trial = _moved(best, move, stride, openings)
+                    valid = 0 <= trial[0] <= openings[-1] and np.all(np.diff([*trial, count]) > 0)
+                    if valid and loss(trial) < loss(best) - 5e-4:
+                        best, improved = trial, True
         return best
 
-    def _moved(self, nodes: Nodes, move: int, stride: int) -> Nodes:
-        """Shift one call, or it and all later ones; or open elsewhere, and squeeze the rest."""
-        index, kind = divmod(move, 4)
-        if index < len(nodes):
-            step, last = stride * (-1) ** kind, len(nodes) if kind > 1 else index + 1
-            return tuple(node + step * (index <= i < last) for i, node in enumerate(nodes))
-        opening = list(self._openings)[move - 4 * len(nodes)]
-        pull = (opening - nodes[0]) / 2 ** np.arange(len(nodes))
-        return tuple(int(node) for node in np.rint(nodes + pull))
+
+def _moved(nodes: Nodes, move: int, stride: int, openings: Sequence[int]) -> Nodes:
+    """Shift one call, or it and all later ones; or open elsewhere, and squeeze the rest."""
+    index, kind = divmod(move, 4)
+    if index < len(nodes):
+        step, last = stride * (-1) ** kind, len(nodes) if kind > 1 else index + 1
+        return tuple(node + step * (index <= i < last) for i, node in enumerate(nodes))
+    pull = (openings[move - 4 * len(nodes)] - nodes[0]) / 2 ** np.arange(len(nodes))
+    return tuple(int(node) for node in np.rint(nodes + pull))
 
 
 def candidates(schedule: Schedule, nodes: Sequence[Level]) -> list[Level]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from fewstep.arrays import NUMPY
 from fewstep.bands import MOST_ROTATED, Bands, Layout, Transform
+from fewstep.calibration.regression import principal_axes
 from fewstep.processes import Processes
 from fewstep.schedules import Floats
 
@@ -18,10 +19,7 @@ def principal_bands(layout: Layout, samples: Sequence[np.ndarray], processes: Pr
     if not 1 < channels <= MOST_ROTATED:
         return Bands(layout, None)
     rows = [np.moveaxis(layout.to_canvas(x, NUMPY), 1, 0).reshape(channels, -1) for x in samples]
-    axes = np.linalg.eigh(processes.total([r.astype(np.float64) @ r.T for r in rows]))[1].T[::-1]
-    # Fix each axis's sign, and its rounding to what the file will hold.
-    signs = np.sign(np.take_along_axis(axes, abs(axes).argmax(1)[:, None], 1))
-    return Bands(layout, (axes * signs).astype(np.float32).astype(np.float64))
+    return Bands(layout, principal_axes(rows, processes))
 
 
 class Space:

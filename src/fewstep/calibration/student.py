@@ -1,139 +1,184 @@
 """Fitting a plan step by step, on the states that it reaches itself."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from typing import Any
 
 import numpy as np
 
+from fewstep.bands import Bands
 from fewstep.calibration.job import Job
+from fewstep.calibration.nonlinear import Corrector, Step
+from fewstep.calibration.regression import emphasis, least_squares, mean_error
 from fewstep.calibration.space import Space
 from fewstep.calibration.teacher import Teacher, combined
-from fewstep.plan import START, Plan, Row
+from fewstep.corrections import Gate, Recall
+from fewstep.plan import START, Plan, Row, correction_of
 from fewstep.schedules import Floats, Level
 from fewstep.solvers.weights import kernel
 from fewstep.store import Arrays
+from fewstep.subject import Calls
 from fewstep.targets import DATA
 
 WINDOW = 10  # past predictions that a step reads, besides the start noise
 
 
-def _sources(index: int) -> list[int]:
-    return [START, *range(max(index + 1 - WINDOW, 0), index + 1)]
+def _sources(index: int, corrected: bool) -> list[int]:
+    rows = range(max(index + 1 - WINDOW, 0), index + 1)
+    # A correction anticipates later predictions, so the steps that have them take much of it back.
+    return [START, *rows, *map(correction_of, rows[:-1] if corrected else ())]
 
 
-def fitted_plan(fit: Arrays, levels: Sequence[Level], space: Space) -> Plan:
+def linear_numbers(bands: Bands, budgets: Sequence[int]) -> int:
+    """How many numbers a file holds for the weights and offsets of these budgets."""
+    reads = sum(len(_sources(index, True)) for nfe in budgets for index in range(nfe))
+    return reads * bands.count + sum(budgets) * math.prod(bands.offset_shape)
+
+
+def fitted_plan(fit: Arrays, levels: Sequence[Level], bands: Bands, axes: Floats | None) -> Plan:
+    def part(kind: Any, index: int) -> Any:
+        names = _names(kind, index)
+        if names[0] not in fit:
+            return None
+        return kind(*(fit[name] if fit[name].ndim else float(fit[name]) for name in names))
+
     rows = []
     for index, (start, end) in enumerate(itertools.pairwise(levels)):
         weights = fit[f"weights-{index}"].astype(np.float64)
-        history = tuple(zip(_sources(index), weights, strict=True))
-        offset = fit[f"offset-{index}"].astype(np.float64).reshape(space.bands.offset_shape)
-        rows.append(Row(start, DATA, kernel(start, end).keep, history, offset=offset))
-    return Plan(tuple(rows), levels[-1], space.bands)
+        offset = fit[f"offset-{index}"].astype(np.float64).reshape(bands.offset_shape)
+        terms = {"offset": offset, "gate": part(Gate, index), "recall": part(Recall, index)}
+        history = tuple(zip(_sources(index, terms["gate"] is not None), weights, strict=True))
+        rows.append(Row(start, DATA, kernel(start, end).keep, history, **terms))
+    return Plan(tuple(rows), levels[-1], bands, axes)
+
+
+def _names(kind: Any, index: int) -> list[str]:
+    return [f"{kind.__name__}-{field}-{index}" for field in kind._fields]
+
+
+class _Batch:
+    """One batch of the student's run, with what its next step reads."""
+
+    _data: np.ndarray
+    _guess: np.ndarray
+
+    def __init__(self, calls: Calls, record: np.ndarray, space: Space) -> None:
+        self._calls, self._record, self._space = calls, record, space
+        self._history: dict[int, np.ndarray] = {}
+
+    def call(self, index: int) -> None:
+        x, data = self._calls.send(self._guess) if index else next(self._calls)
+        self._earlier, self._x, self._data = self._data if index else x, x, data
+        self._state, self._history[index] = map(self._space.forward, (self._x, self._data))
+        self._history.setdefault(START, self._state)
+        if index >= WINDOW:
+            del self._history[index - WINDOW]
+            self._history.pop(correction_of(index - WINDOW), None)
+
+    def compared(
+        self, index: int, truths: Floats, sources: Sequence[int], keep: float
+    ) -> tuple[np.ndarray, Floats]:
+        """The step's inputs stacked with its target, and how the prediction followed the state's
+        slip. `truths` weigh the record into the teacher's state, prediction and next state."""
+        true_state, true_data, target = combined(truths, self._record)
+        slip, effect = self._state - true_state, self._history[index] - true_data
+        stack = np.stack([*(self._history[i] for i in sources), target - keep * self._state])
+        return stack, np.stack([self._space.band_products(slip, v) for v in (effect, slip)])
+
+    def advance(self, keep: float, guess: np.ndarray) -> None:
+        self._guess = keep * self._x + self._space.inverse(guess)
+
+    def step(self, miss: np.ndarray) -> Step:
+        return Step(miss, self._data, self._guess, self._x, self._earlier)
+
+    def correct(self, index: int, correction: np.ndarray) -> None:
+        self._history[correction_of(index)] = self._space.forward(correction)
+        self._guess += correction
 
 
 def fit_student(
-    job: Job, teacher: Teacher, records: Sequence[np.ndarray], space: Space, levels: Sequence[Level]
+    job: Job,
+    teacher: Teacher,
+    records: Sequence[np.ndarray],
+    space: Space,
+    corrector: Corrector | None,
+    levels: Sequence[Level],
+    seeds: range,
 ) -> Arrays:
     """Each step keeps DDIM's share of its state, and regresses the rest of the teacher's state.
 
     So it also repairs what earlier steps got wrong. Besides the weights and the final error, the
-    result holds the gain with which the model passed each band's state error on to its prediction,
-    and the scatter around that.
+    result holds the gain with which the model passed each band's state error on to its prediction.
+    `seeds` are the job's, or the first of them.
     """
     fit: Arrays = {}
-    gains, scatter = [], []
+    gains, shares = [], job.batches(seeds)
     with ExitStack() as stack:
-        batches = job.batches(job.seeds)
-        calls = [stack.enter_context(closing(job.subject.calls(levels[:-1], b))) for b in batches]
-        histories: list[dict[int, np.ndarray]] = [{} for _ in batches]
-        states: list[np.ndarray] = []
+        batches = []
+        for share, record in zip(shares, records, strict=False):
+            calls = stack.enter_context(closing(job.subject.calls(levels[:-1], share)))
+            batches.append(_Batch(calls, np.ascontiguousarray(record[:, : len(share)]), space))
         for index, (start, end) in enumerate(itertools.pairwise(levels)):
-            keep, kept, stacks, responses = kernel(start, end).keep, [], [], []
-            for batch, (call, history, record) in enumerate(
-                zip(calls, histories, records, strict=True)
-            ):
-                x, data = call.send(states[batch]) if index else next(call)
-                job.spend(len(x))
-                state, history[index] = space.forward(x), space.forward(data)
-                history.setdefault(START, state)
-                if index >= WINDOW:
-                    del history[index - WINDOW]
-                reads = teacher.state_weights(start), teacher.data_weights(start)
-                true_state, true_data, target = combined(
-                    np.stack([*reads, teacher.state_weights(end)]), record
-                )
-                slip, effect = state - true_state, history[index] - true_data
-                pairs = (slip, effect), (slip, slip), (effect, effect)
-                responses.append(np.stack([space.band_products(*pair) for pair in pairs]))
-                kept.append(keep * x)
-                stacks.append(
-                    np.stack([*(history[i] for i in _sources(index)), target - keep * state])
-                )
-            # True of any model: moving every prediction moves the state as it would move DDIM's.
-            tie = None
-            if job.few_conditions:
-                tie = np.array([0, *[1] * (len(_sources(index)) - 1), kernel(start, end).gain])
-            weights, offset, guesses, errors = _regress(stacks, space, tie)
-            states = [x + space.inverse(guess) for x, guess in zip(kept, guesses, strict=True)]
-            fit[f"weights-{index}"], fit[f"offset-{index}"] = weights, offset
-            cross, slips, effects = job.processes.total(responses) + 1e-30
+            for batch, share in zip(batches, shares, strict=True):
+                batch.call(index)
+                job.spend(len(share))
+            ddim, sources = kernel(start, end), _sources(index, corrector is not None)
+            reads = teacher.state_weights(start), teacher.data_weights(start)
+            truths = np.stack([*reads, teacher.state_weights(end)])
+            compared = [batch.compared(index, truths, sources, ddim.keep) for batch in batches]
+            cross, slips = job.processes.total([response for _, response in compared]) + 1e-30
             gains.append(start.alpha * cross / slips)
-            scatter.append(np.sqrt(abs(effects.sum() / np.sum(cross**2 / slips) - 1)))
-    samples = len(job.seeds)
-    fit["gains"], fit["scatter"] = np.array(gains), np.array(scatter)
-    fit["error"] = job.processes.total([e.sum() for e in errors]) / samples
+            # True of any model: moving every prediction moves the state as it would move DDIM's.
+            tie = np.array([0, *[1] * (len(sources) - 1), ddim.gain])
+            weights, offset, guesses, misses = _regress(
+                [arrays for arrays, _ in compared], space, tie if job.few_conditions else None
+            )
+            del compared
+            fit[f"weights-{index}"], fit[f"offset-{index}"] = weights, offset
+            for batch, guess in zip(batches, guesses, strict=True):
+                batch.advance(ddim.keep, guess)
+            if corrector:
+                misses = list(map(space.inverse, misses))
+                *terms, sums = corrector.fit(list(map(_Batch.step, batches, misses)), seeds)
+                for term in filter(None, terms):
+                    fit.update(zip(_names(type(term), index), map(np.asarray, term), strict=True))
+                for batch, miss, correction in zip(batches, misses, sums, strict=True):
+                    batch.correct(index, correction)
+                    miss -= correction
+    fit["gains"], fit["error"] = np.array(gains), np.array(mean_error(misses, job.processes)[0])
     return fit
 
 
 def _regress(
     stacks: Sequence[np.ndarray], space: Space, tie: Floats | None
-) -> tuple[np.ndarray, np.ndarray, list[np.ndarray], list[Floats]]:
-    """Predict the last array of each stack from the others: weights, offset, guesses, errors.
+) -> tuple[np.ndarray, np.ndarray, list[np.ndarray], list[np.ndarray]]:
+    """Predict the last array of each stack from the others: weights, offset, guesses, misses.
 
     `tie` is one more value for each array, which every band's weights must predict too.
     """
-    processes = space.processes
-    emphasis = [np.ones(stack.shape[1]) for stack in stacks]
+    shares = [np.ones(stack.shape[1]) for stack in stacks]
     for _ in range(2):  # the second pass discounts the samples that the first fitted worst
-        means = space.means(stacks, emphasis)
-        gram = space.gram(stacks, emphasis, means)
+        means = space.means(stacks, shares)
+        gram = space.gram(stacks, shares, means)
         if tie is not None:
             gram += np.einsum("bii->b", gram)[:, None, None] * np.outer(tie, tie)
         weights = least_squares(gram).T.astype(np.float32)
         spread = weights.take(space.labels, axis=1)
         guesses = [np.einsum("kc,knc->nc", spread, stack[:-1]) for stack in stacks]
         misses = [stack[-1] - guess for stack, guess in zip(stacks, guesses, strict=True)]
-        offset = _shrunk_mean(misses, emphasis, space).astype(np.float32)
+        offset = _shrunk_mean(misses, shares, space).astype(np.float32)
         for guess, miss in zip(guesses, misses, strict=True):
             guess[:, space.low] += offset
             miss[:, space.low] -= offset
-        errors = [
-            np.linalg.norm(miss, axis=1).astype(float) / miss.shape[1] ** 0.5 for miss in misses
-        ]
-        # The aim is the mean error, not its square, which a few samples that change mode dominate.
-        typical = processes.total([e.sum() for e in errors]) / processes.total(
-            list(map(len, errors))
-        )
-        emphasis = [1 / np.maximum(e / (typical + 1e-30), 0.3) for e in errors]
-    return weights, offset, guesses, errors
+        shares = emphasis(misses, space.processes)
+    return weights, offset, guesses, misses
 
 
-def least_squares(gram: Floats) -> Floats:
-    """For each Gram matrix, the weights that best predict its last array from the others."""
-    features = gram[..., :-1, :-1]
-    scale = np.einsum("...ii->...i", features)
-    # Only rounding is damped, as any stronger ridge costs accuracy. An array that is the same in
-    # every sample, like a flow's first prediction, is all rounding once it is centred.
-    largest = scale.max(-1, keepdims=True)
-    ridge = np.where(scale < 1e-10 * largest, largest, 1e-11 * scale) + 1e-30
-    damped = features + ridge[..., None] * np.eye(scale.shape[-1])
-    return np.linalg.solve(damped, gram[..., :-1, -1:])[..., 0]
-
-
-def _shrunk_mean(misses: Sequence[np.ndarray], emphasis: Sequence[Floats], space: Space) -> Floats:
+def _shrunk_mean(misses: Sequence[np.ndarray], shares: Sequence[Floats], space: Space) -> Floats:
     """Each coefficient's mean, shrunk in each band by how much of it is sampling noise."""
-    mean, square = space.means([np.stack([miss, miss**2]) for miss in misses], emphasis)
+    mean, square = space.means([np.stack([miss, miss**2]) for miss in misses], shares)
     count = space.processes.total([len(miss) for miss in misses])
     bands = space.labels[space.low[0]]
     noise, signal = np.bincount(bands, (square - mean**2) / count), np.bincount(bands, mean**2)
