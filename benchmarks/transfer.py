@@ -4,19 +4,30 @@ This goes round fewstep's checks, to show why each use is allowed or refused.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 
 import fewstep
 from benchmarks import small_models
-from benchmarks.problems import calibrated, flow
+from benchmarks.problems import calibrated, flow, policy, tasks
 from benchmarks.tables import show
 from fewstep.bands import Layout
+from fewstep.calibration.nonlinear import FEWEST_CORRECTED
 from fewstep.metrics import sample_errors
 from fewstep.model_subject import ModelSubject
 
 SEEDS = range(64)
+
+
+def fitted_to(subject, **options):
+    cache = small_models.CACHE
+    return fewstep.calibrate(subject, nfe=[5, 10], resume=cache, progress=False, **options).plans
+
+
+def with_conditions(subject, cond):
+    return ModelSubject(subject.model, subject.layout.shape, cond)
 
 
 def errors(subject, plan):
@@ -64,16 +75,31 @@ def part_way(subject, plan, skip=2):
     return [f"{sample_errors(result.numpy(), converged).mean():.4f}" for result in results]
 
 
+def cases():
+    own, robot = flow(4).subject, policy().subject
+    for fitted_at, scales in ((4, (1, 4, 8)), (1, (2, 4))):
+        plans = calibrated(f"flow-{fitted_at}").plans
+        for scale in scales:
+            subject = flow(scale).subject
+            yield f"flow-{fitted_at}", f"guidance {scale}", plans, partial(errors, subject)
+    plans = fitted_to(with_conditions(own, torch.arange(5)))
+    others = with_conditions(own, torch.arange(5, 10))
+    yield "flow-4, digits 0 to 4", "digits 5 to 9", plans, partial(errors, others)
+    for count in (1, 4, 16):
+        plans = fitted_to(with_conditions(robot, tasks(2)[:count]))
+        yield f"policy, {count} of its tasks", "other tasks", plans, partial(errors, robot)
+    # Only linear weights can be moved to another size or start.
+    name, plans = "flow-4, linear", fitted_to(own, samples=FEWEST_CORRECTED - 1)
+    larger = ModelSubject(own.model, (1, 24, 24), torch.arange(10))
+    yield name, "the same", plans, partial(errors, own)
+    yield name, "24 x 24", plans, lambda plan: errors(larger, resized(plan, 24))
+    yield name, "from the third call", plans, partial(part_way, own)
+
+
 if __name__ == "__main__":
-    table = []
-    for nfe, fitted in calibrated("flow-4").plans.items():
-        own = flow(4).subject
-        larger = ModelSubject(own.model, (1, 24, 24), torch.arange(10))
-        table += [[nfe, f"guidance {s}", *errors(flow(s).subject, fitted)] for s in (1, 4, 8)]
-        table.append([nfe, "24 x 24", *errors(larger, resized(fitted, 24))])
-        table.append([nfe, "from the third call", *part_way(own, fitted)])
-    for nfe, fitted in calibrated("flow-1").plans.items():
-        table += [
-            [nfe, f"guidance {s}, fitted at 1", *errors(flow(s).subject, fitted)] for s in (2, 4)
-        ]
-    show("Fitted at guidance 4 on 16 x 16", ["calls", "used at", "calibrated", "`auto`"], table)
+    table = [
+        [fitted, used, *measure(plans[5]), *measure(plans[10])]
+        for fitted, used, plans, measure in cases()
+    ]
+    header = ["fitted to", "used at", "5 calls", "`auto`", "10 calls", "`auto`"]
+    show("Error outside the fit", header, table)

@@ -33,7 +33,7 @@ def calibrate(
     Args:
         shape: Of one sample of a `Model`.
         method: "bands", "residual" or "dpm-v3".
-        samples: Noises to fit on; by default 32 to 1,024, the more the smaller the state.
+        samples: Noises to fit on; by default 32 to 2,048, the more the smaller the state.
         resume: A folder for finished work, from which an interrupted run continues.
         distributed: Share the work over torch.distributed's default group. All must call this.
         inputs: `batch_size`. For a `Model`: `cond`, a few conditions used in turn; `like`, an

@@ -10,7 +10,6 @@ from tqdm.auto import tqdm
 
 from fewstep.calibration import banded, check, residual, statistics
 from fewstep.calibration.job import Job
-from fewstep.calibration.nonlinear import LARGEST_CORRECTED
 from fewstep.calibration.teacher import Teacher, teacher_plan
 from fewstep.checks import check_count, check_counts, check_name
 from fewstep.files import StrPath
@@ -55,9 +54,8 @@ def fitting_seeds(seed: int, samples: int | None, default: int = 32) -> range:
 
 
 def _default_samples(size: int) -> int:
-    """Small states give the fit few numbers each, and are cheap. Recalls gain from still more."""
-    wanted = 2**19 // size if size <= LARGEST_CORRECTED else 16 * (12_288 // size)
-    return int(np.clip(wanted, 32, 2048))
+    """Small states give the fit few numbers each, and are cheap. The smallest fit recalls too."""
+    return 2048 if size <= 256 else max(16 * (12_288 // size), 32)
 
 
 def calibrate_subject(

@@ -24,7 +24,7 @@ from fewstep.subject import Subject
 
 # With more numbers in a state, or fewer samples, both terms learn more noise than signal.
 LARGEST_CORRECTED, FEWEST_CORRECTED = 1024, 256
-POWERS = 4
+POWERS = 6
 ROW_OVERHEAD = 200  # a row's gate and the description of both terms, in float16 numbers
 MOST_AXES, MOST_BUMPS, MOST_PATTERNS = 24, 256, 48
 RIDGES = 10.0 ** np.arange(-6, 1)  # as shares of the largest eigenvalue

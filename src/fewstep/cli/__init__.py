@@ -54,7 +54,7 @@ def sample(**arguments: Any) -> None:
 @click.option("--out", type=_path, required=True, help="The .safetensors file to write.")
 @click.option("--nfe", type=Budgets(), default="5,10", help="The budgets to serve.")
 @click.option("--method", default="bands", help="bands, residual or dpm-v3.")
-@click.option("--samples", type=int, help="Noises to fit on.  [default: 32 to 1,024, by size]")
+@click.option("--samples", type=int, help="Noises to fit on.  [default: 32 to 2,048, by size]")
 @_overwrite
 @model_options
 def calibrate(**arguments: Any) -> None:
