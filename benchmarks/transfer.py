@@ -77,7 +77,7 @@ def part_way(subject, plan, skip=2):
 
 def cases():
     own, robot = flow(4).subject, policy().subject
-    for fitted_at, scales in ((4, (1, 4, 8)), (1, (2, 4))):
+    for fitted_at, scales in ((4, (1, 4, 6, 8)), (1, (1.5, 4))):
         plans = calibrated(f"flow-{fitted_at}").plans
         for scale in scales:
             subject = flow(scale).subject
@@ -91,7 +91,8 @@ def cases():
     # Only linear weights can be moved to another size or start.
     name, plans = "flow-4, linear", fitted_to(own, samples=FEWEST_CORRECTED - 1)
     larger = ModelSubject(own.model, (1, 24, 24), torch.arange(10))
-    yield name, "the same", plans, partial(errors, own)
+    for scale in (4, 8):
+        yield name, f"guidance {scale}", plans, partial(errors, flow(scale).subject)
     yield name, "24 x 24", plans, lambda plan: errors(larger, resized(plan, 24))
     yield name, "from the third call", plans, partial(part_way, own)
 

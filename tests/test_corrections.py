@@ -141,3 +141,9 @@ def test_two_processes_match_one(portable, tmp_path, monkeypatch):
     for rank in "01":
         result = fewstep.sample(PORTABLE, NOISE, solver=fewstep.load(tmp_path / rank))
         assert rms(result, expected) < 0.05 * portable.scores[4].error
+
+
+def test_they_narrow_the_guidance_that_is_served(portable):
+    portable.check_guidance({"scale": 1.5})
+    with pytest.raises(ValueError, match=r"up to scale 1\.5"):
+        portable.check_guidance({"scale": 2})

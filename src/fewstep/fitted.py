@@ -73,9 +73,13 @@ class Calibration:
             )
 
     def check_guidance(self, guidance: Mapping[str, Any]) -> None:
-        """A fit holds from no guidance to twice its own scale. Far above, it does harm."""
+        """A fit holds from no guidance to somewhat above its own. Far above, it does harm."""
+        nonlinear = any(plan.axes is not None for plan in self.plans.values())
         used, fitted = dict(guidance), dict(self.guidance)
-        scale, limit = used.pop("scale", 1), 2 * max(fitted.pop("scale", 1), 1)
+        scale, limit = (
+            used.pop("scale", 1),
+            (1.5 if nonlinear else 2) * max(fitted.pop("scale", 1), 1),
+        )
         if scale > limit or used != fitted:
             raise ValueError(
                 f"This calibration serves guidance up to scale {limit:g}"

@@ -1,7 +1,7 @@
 """Estimating DPM-Solver-v3's statistics, pooled over positions and smoothed over lambda."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
 
@@ -25,14 +25,22 @@ VARIANTS = ((2, False, True), (3, True, True), (3, False, False))
 
 
 def cost(budgets: Sequence[int], samples: int) -> int:
-    return (2 * PROBES + 1) * samples + len(VARIANTS) * sum(budgets) * min(samples, TRIAL_SAMPLES)
+    trials = 2 * len(VARIANTS) * sum(budgets) * min(samples, TRIAL_SAMPLES)
+    return (2 * PROBES + 1) * samples + trials
 
 
 def fit(
     job: Job, teacher: Teacher, records: list[np.ndarray], budgets: Sequence[int]
 ) -> dict[int, Plan]:
     statistics = estimate(job, teacher, records)
-    solvers = [DPMSolverV3(statistics, k, True, *pseudo) for k, *pseudo in VARIANTS]
+
+    def plans(nfe: int) -> Iterator[Plan]:
+        # Where pixels differ much, pooled statistics misjudge the long way on from the last call.
+        last = job.subject.plan(nfe, DPMSolverV3(statistics)).rows[-1].level.lam
+        lam = np.linspace(statistics.lam[0], max(last, statistics.lam[1]), len(statistics.lam))
+        for table in statistics, Statistics(lam, *statistics.at(lam)):
+            for points, *pseudo in VARIANTS:
+                yield job.subject.plan(nfe, DPMSolverV3(table, points, True, *pseudo))
 
     def error(plan: Plan) -> float:
         errors = []
@@ -41,7 +49,7 @@ def fit(
                 errors.append(job.errors(plan, trial, record[-1, : len(trial)]).sum())
         return float(job.processes.total(errors))
 
-    return {nfe: min((job.subject.plan(nfe, s) for s in solvers), key=error) for nfe in budgets}
+    return {nfe: min(plans(nfe), key=error) for nfe in budgets}
 
 
 def estimate(job: Job, teacher: Teacher, records: Sequence[np.ndarray]) -> Statistics:
