@@ -50,12 +50,17 @@ def fit(
     for index, seeds in enumerate(job.batches(job.seeds)):  # in place, to hold one copy
         opened = [_opening(job, levels[node], seeds) for node in openings]
         records[index] = np.stack([space.forward(array) for array in (*records[index], *opened)])
-    evenly = [np.ones(record.shape[1]) for record in records]
-    gram = space.gram(records, evenly, space.means(records, evenly))
-    surrogate = Surrogate(teacher, levels, openings, gram / (len(job.seeds) * space.labels.size))
-    records = [record[: teacher.plan.nfe + 2] for record in records]
-    searches = {nfe: Search(surrogate, nfe) for nfe in budgets}
+
+    def surrogate_on(count: int) -> Surrogate:
+        stacks = job.first(count, records)
+        evenly = [np.ones(stack.shape[1]) for stack in stacks]
+        gram = space.gram(stacks, evenly, space.means(stacks, evenly))
+        return Surrogate(teacher, levels, openings, gram / (count * space.labels.size))
+
     trial_samples, trials = _trials(len(job.seeds))
+    surrogates = surrogate_on(len(job.seeds)), surrogate_on(trial_samples)
+    records = [record[: teacher.plan.nfe + 2] for record in records]
+    searches = {nfe: Search(*surrogates, nfe) for nfe in budgets}
 
     def grid(nodes: Nodes) -> list[Level]:
         return [*(levels[node] for node in nodes), teacher.plan.end]
@@ -73,11 +78,10 @@ def fit(
             nodes = processes.gather(search.proposal())[0]  # machines may round differently
             trial = fitted(nodes, trial_samples)
             search.errors[nodes] = float(trial["error"])
-            surrogate.learn(nodes, trial["gains"])
-    return {
-        nfe: fitted_plan(fitted(s.best, len(job.seeds)), grid(s.best), bands, axes)
-        for nfe, s in searches.items()
-    }
+            for surrogate in surrogates:
+                surrogate.learn(nodes, trial["gains"])
+    best = processes.gather([search.best() for search in searches.values()])[0]
+    return {len(n): fitted_plan(fitted(n, len(job.seeds)), grid(n), bands, axes) for n in best}
 
 
 def _opening(job: Job, level: Level, seeds: range) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What every stage of a calibration shares."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,11 @@ class Job:
     def batches(self, seeds: range) -> list[range]:
         """This process's share. The batches are the same however many processes there are."""
         return list(self.processes.share(self.subject.batches(seeds)))
+
+    def first(self, count: int, records: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """This process's records, cut down to the first `count` of the fitted samples."""
+        shares = zip(self.batches(self.seeds[:count]), records, strict=False)
+        return [record[:, : len(seeds)] for seeds, record in shares]
 
     def spend(self, evaluations: int) -> None:
         self.evaluations += evaluations

@@ -84,16 +84,20 @@ class Surrogate:
 class Search:
     """One budget's trials on the real model, and the grid to try next.
 
-    A Gaussian process learns where the surrogate misjudges the log of the error.
+    A Gaussian process learns where the surrogate misjudges the log of the error. Trials run on
+    few samples, which favour some grids by chance and by overfitting. So they are held against a
+    `twin` of the surrogate that is built on the same few, and shares those leanings.
     """
 
-    def __init__(self, surrogate: Surrogate, nfe: int) -> None:
-        self._surrogate, self._nfe = surrogate, nfe
+    def __init__(self, surrogate: Surrogate, twin: Surrogate, nfe: int) -> None:
+        self._surrogate, self._twin, self._nfe = surrogate, twin, nfe
         self.errors: dict[Nodes, float] = {}
 
-    @property
+    def _misjudged(self, nodes: Nodes) -> float:
+        return math.log(self.errors[nodes] + 1e-30) - self._twin.log_error(nodes)
+
     def best(self) -> Nodes:
-        return min(self.errors, key=self.errors.__getitem__)
+        return min(self.errors, key=lambda n: self._surrogate.log_error(n) + self._misjudged(n))
 
     def proposal(self) -> Nodes:
         count = len(self._surrogate.levels)
@@ -106,9 +110,7 @@ class Search:
             distances = np.square((tried - nodes) / (REACH * count)).sum(1)
             return np.asarray(DOUBT**2 * np.exp(-distances / 2))
 
-        misjudged = np.array(
-            [math.log(e + 1e-30) - self._surrogate.log_error(n) for n, e in self.errors.items()]
-        )
+        misjudged = np.array(list(map(self._misjudged, self.errors)))
         known = np.array([covariance(nodes) for nodes in self.errors])
         precision = np.linalg.inv(known + NOISE**2 * np.eye(len(tried)))
 
@@ -121,7 +123,7 @@ class Search:
             expected = self._surrogate.log_error(nodes) + share @ (misjudged - misjudged.mean())
             return float(expected - DARING * doubt)
 
-        return self._descend(hope, self.best)
+        return self._descend(hope, self.best())
 
     def _descend(self, loss: Callable[[Nodes], float], best: Nodes) -> Nodes:
         """By small moves, in ever shorter strides."""

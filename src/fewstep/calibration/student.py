@@ -117,9 +117,9 @@ def fit_student(
     gains, shares = [], job.batches(seeds)
     with ExitStack() as stack:
         batches = []
-        for share, record in zip(shares, records, strict=False):
+        for share, record in zip(shares, job.first(len(seeds), records), strict=True):
             calls = stack.enter_context(closing(job.subject.calls(levels[:-1], share)))
-            batches.append(_Batch(calls, np.ascontiguousarray(record[:, : len(share)]), space))
+            batches.append(_Batch(calls, np.ascontiguousarray(record), space))
         for index, (start, end) in enumerate(itertools.pairwise(levels)):
             for batch, share in zip(batches, shares, strict=True):
                 batch.call(index)
