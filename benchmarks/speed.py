@@ -1,7 +1,7 @@
 """The solver's own time and memory: `python -m benchmarks.speed [cpu|cuda]`.
 
 The network returns a stored array, so only the solver is timed. Each figure is the median over
-repeats, which take turns with the figures beside them.
+repeats, which take turns with the figures beside them. Each follows an untimed run of its own.
 """
 
 import statistics
@@ -38,12 +38,13 @@ def timed(functions, device="cpu", seconds=0.3):
     times = [[] for _ in functions]
     while len(times[0]) < 7 or sum(map(sum, times)) < seconds * len(functions):
         for function, own in zip(functions, times, strict=True):
+            function()  # or it would pay for the heap and the caches that the last one left
             finish()
             began = time.perf_counter()
             function()
             finish()
             own.append(time.perf_counter() - began)
-    return [statistics.median(own[1:]) for own in times]
+    return [statistics.median(own) for own in times]
 
 
 def per_step(functions, device="cpu", steps=STEPS):

@@ -6,7 +6,7 @@ import torch
 from scipy.fft import dctn, idctn
 
 import fewstep
-from fewstep.arrays import NUMPY
+from fewstep.arrays import NUMPY, TORCH
 from fewstep.bands import Bands, Layout, Transform
 from fewstep.calibration import METHODS, banded
 from fewstep.calibration.teacher import Teacher, combined, teacher_plan
@@ -302,3 +302,12 @@ def test_bad_requests_cost_nothing(options, message):
 def test_nan_stops_a_calibration():
     with pytest.raises(FloatingPointError, match="at time 1"):
         calibrate(fewstep.Model(lambda x, t: x * np.nan, SCHEDULES["linear"]))
+
+
+def test_a_large_batch_is_transformed_alike_by_pytorch():
+    bands, x = Bands(Layout.of((2, 60, 70)), None), normal(10, 2, 60, 70).astype(np.float32)
+    given = torch.from_numpy(x)
+    transform = Transform(bands.constants(TORCH, given), TORCH)
+    expected = dctn(x, axes=(2, 3), norm="ortho")[:, :, None, :48, :48]
+    with torch.autocast("cpu"):
+        np.testing.assert_allclose(transform.forward(given), expected, atol=2e-5)

@@ -204,10 +204,16 @@ class Torch(Backend):
 
     def matmul(self, a: Array, b: Array) -> Array:
         # A caller's autocast would run the product in half precision.
-        if not self.xp.is_autocast_enabled(a.device.type):
-            return a @ b
-        with self.xp.autocast(a.device.type, enabled=False):
-            return a @ b
+        device = "cpu" if a.is_cpu else a.device.type
+        if self.xp.is_autocast_enabled(device):
+            with self.xp.autocast(device, enabled=False):
+                return self.matmul(a, b)
+        if a.ndim == b.ndim == 2 and device == "cpu" and a.shape[0] >= 1024:
+            # As a convolution it runs on oneDNN, which is twice as fast as MKL on AMD processors.
+            pixels = a.reshape(1, -1, 1, a.shape[1]).permute(0, 3, 1, 2)
+            product = self.xp.conv2d(pixels, b.T[:, :, None, None])
+            return product.permute(0, 2, 3, 1).reshape(a.shape[0], -1)
+        return a @ b
 
     def permute(self, x: Array, axes: Sequence[int]) -> Array:
         return x.permute(axes)

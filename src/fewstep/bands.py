@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fewstep.arrays import NUMPY, Array, Backend
+from fewstep.arrays import Array, Backend
 from fewstep.schedules import Floats
 
 RINGS = 12  # bands from the lowest frequency to the highest
@@ -108,11 +108,10 @@ class Bands:
         height = min(height, math.isqrt(room))
         return min(channels, MOST_OFFSETS), 1, height, min(width, room // height)
 
-    def offset_state(self, offset: Floats) -> Floats:
-        coefficients = np.zeros((1, *self.layout.canvas[:2], *self.corner))
-        coefficients[0, : offset.shape[0], :, : offset.shape[2], : offset.shape[3]] = offset
-        transform = Transform(self.constants(NUMPY, coefficients), NUMPY)
-        return np.asarray(transform.inverse(coefficients)[0])
+    def corner_offset(self, offset: Floats) -> Floats:
+        coefficients = np.zeros(self.corner_labels.shape)
+        coefficients[: offset.shape[0], :, : offset.shape[2], : offset.shape[3]] = offset
+        return coefficients
 
     def constants(self, backend: Backend, like: Array, whole: bool = False) -> "Constants":
         """Of the transform to the corner, or to the `whole` canvas."""

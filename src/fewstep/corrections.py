@@ -5,7 +5,7 @@ prediction before.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,15 +21,19 @@ class Gate(NamedTuple):
 
     centre: float
     scale: float
-    weights: Any  # for each power of the opening: a constant, then one weight for each input
+    weights: Floats  # for each power of the opening: a constant, then one weight for each input
 
-    def opening(self, data: Array, backend: Backend) -> Array:
-        return backend.xp.tanh((data - self.centre) / self.scale)
+    def bound(self, backend: Backend, like: Array) -> "BoundGate":
+        opening = np.array([-self.centre, 1, *[0] * (INPUTS - 1)]) / self.scale
+        rows = np.vstack([opening, self.weights[::-1]])
+        return BoundGate(*(backend.constant(p.copy(), like) for p in (rows[:, :1], rows[:, 1:])))
 
-    def bound(self, backend: Backend, like: Array) -> "Gate":
-        highest_first = self.weights[::-1]
-        parts = highest_first[:, :1], highest_first[:, 1:]
-        return self._replace(weights=tuple(backend.constant(p.copy(), like) for p in parts))
+
+class BoundGate(NamedTuple):
+    """Affine maps of the inputs: the opening's argument, then the highest power's factor first."""
+
+    constants: Array
+    weights: Array
 
 
 def stacked(inputs: Sequence[Array], backend: Backend) -> Array:
@@ -37,10 +41,10 @@ def stacked(inputs: Sequence[Array], backend: Backend) -> Array:
     return backend.xp.stack(inputs).reshape((INPUTS, inputs[0].shape[0], -1))
 
 
-def gated(gate: Gate, inputs: Array, backend: Backend) -> Array:
-    (constants, weights), flat = gate.weights, inputs.reshape((INPUTS, -1))
-    opening = gate.opening(flat[0], backend)
-    total, *terms = backend.matmul(weights, flat) + constants
+def gated(gate: BoundGate, inputs: Array, backend: Backend) -> Array:
+    sums = backend.matmul(gate.weights, inputs.reshape((INPUTS, -1)))
+    argument, total, *terms = sums + gate.constants
+    opening = backend.xp.tanh(argument)
     for term in terms:
         total = total * opening + term
     return total.reshape(inputs.shape[1:])

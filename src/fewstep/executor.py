@@ -53,12 +53,14 @@ class Run:
             for source in step.transformed:
                 whole = slots[source] if self.program.keeps_whole else slots.pop(source)
                 slots[coefficient_slot(source)] = transform.forward(whole)
-            slots[FILTERED] = transform.inverse(combine(slots, step.filtered))
+            coefficients = combine(slots, step.filtered)
+            coefficients += step.offset
+            slots[FILTERED] = transform.inverse(coefficients)
         if step.stochastic:
             assert self.draw is not None, "seed() comes before the first step"
             slots[FRESH] = self.draw(x, index)
         x = combine(slots, step.update, step.overwrites)
-        if step.offset is not None:
+        if transform is None and step.offset is not None:
             x += step.offset
         if step.gate is not None:
             state = slots[STATE]

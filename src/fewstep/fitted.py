@@ -38,6 +38,8 @@ class Calibration:
     evaluations: int  # model calls times samples, spent on making it
     threshold: Clip | DynamicThreshold | None = None
     guidance: Mapping[str, Any] = field(default_factory=dict)
+    # Checking a schedule costs as much as a step on a small state, so it is done once.
+    _matches: set[tuple[Schedule, int]] = field(default_factory=set, init=False)
 
     @property
     def budgets(self) -> list[int]:
@@ -55,6 +57,8 @@ class Calibration:
 
     def plan(self, schedule: Schedule, nfe: int | None) -> Plan:
         plan = self.plan_of(nfe)
+        if (schedule, plan.nfe) in self._matches:
+            return plan
         times, alpha, beta = np.array([row.level for row in plan.rows]).T
         ends = sorted((schedule.t_clean, schedule.t_noise))
         inside = ends[0] <= times.min() and times.max() <= ends[1]
@@ -63,6 +67,7 @@ class Calibration:
             raise ValueError(f"This calibration was made for another schedule than {schedule}.")
         if schedule.integer and (times % 1).any():
             raise ValueError("This calibration uses fractional times, which the schedule forbids.")
+        self._matches.add((schedule, plan.nfe))
         return plan
 
     def check_shape(self, shape: tuple[int, ...]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fewstep.arrays import Array, Backend, Terms
 from fewstep.bands import Bands, Constants
-from fewstep.corrections import BoundRecall, Gate
+from fewstep.corrections import BoundGate, BoundRecall
 from fewstep.plan import START, Plan, Weight, correction_of
 from fewstep.schedules import Level, Schedule
 from fewstep.tape import add_weights
@@ -29,8 +29,8 @@ class Instruction(NamedTuple):
     filtered: Terms  # the sum taken band by band, if any
     update: Terms
     overwrites: bool  # the update may be summed into its first term
-    offset: Array | None
-    gate: Gate | None
+    offset: Array | None  # added to the filtered sum, or without one to the update
+    gate: BoundGate | None
     recall: BoundRecall | None
     stochastic: bool
     release: tuple[int, ...]  # slots that no later row reads
@@ -103,7 +103,7 @@ def _lower(
             transformed = tuple(source for source in newest if source in read)
             filtered, read = _split_by_band(bands, read)
             release += map(coefficient_slot, tuple(release))
-            offset = bands.offset_state(offset)
+            offset = bands.corner_offset(offset)
         terms = bind(_merge(update, read, {FRESH: row.fresh}) or {STATE: 0.0}, release)
         instructions.append(
             Instruction(

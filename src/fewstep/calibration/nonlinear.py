@@ -115,8 +115,8 @@ class Corrector:
 def _fit_gate(step: Step, folds: Folds) -> tuple[Gate, Floats]:
     miss, inputs = step.miss, np.stack(step[1:])
     centre = float(step.data.mean())
-    gate = Gate(centre, max(float(step.data.std()), 1e-3 * abs(centre), 1e-20), None)
-    root, opening = _root_emphasis(miss), gate.opening(step.data, NUMPY)
+    scale = max(float(step.data.std()), 1e-3 * abs(centre), 1e-20)
+    root, opening = _root_emphasis(miss), np.tanh((step.data - centre) / scale)
 
     def gram(rows: np.ndarray) -> Floats:
         columns = [np.stack([np.ones_like(miss[rows]), *inputs[:, rows]]) * root[rows]]
@@ -127,7 +127,7 @@ def _fit_gate(step: Step, folds: Folds) -> tuple[Gate, Floats]:
 
     def solved(total: Floats, rows: np.ndarray | slice) -> tuple[Gate, Floats]:
         weights = as_stored(least_squares(total, ridge=1e-9)).reshape(POWERS, -1)
-        fitted = gate._replace(weights=weights)
+        fitted = Gate(centre, scale, weights)
         return fitted, gated(fitted.bound(NUMPY, miss), inputs[:, rows], NUMPY)
 
     blocks = (np.array_split(rows, len(rows) // BLOCK + 1) for rows in folds.members)
@@ -137,7 +137,7 @@ def _fit_gate(step: Step, folds: Folds) -> tuple[Gate, Floats]:
     unseen = [miss[rows] - solved(rest, rows)[1] for rows, rest in rests]
     if folds.risk(miss - guesses, unseen) < folds.risk(miss):
         return fitted, guesses
-    return gate._replace(weights=0 * fitted.weights), np.zeros_like(miss)
+    return fitted._replace(weights=0 * fitted.weights), np.zeros_like(miss)
 
 
 def _fit_recall(
