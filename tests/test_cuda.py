@@ -25,7 +25,8 @@ MODEL = fewstep.Model(net, SCHEDULES["sd"], "v")
 def solver(request):
     if request.param != "tuned":
         return request.param
-    tuned = fewstep.calibrate(MODEL, SHAPE, 6, like=torch.zeros(1, device="cuda"), progress=False)
+    like = torch.zeros(1, device="cuda")
+    tuned = fewstep.calibrate(MODEL, SHAPE, 6, samples=256, like=like, progress=False)
     assert tuned.scores[6].fitted
     return tuned
 
