@@ -218,13 +218,15 @@ def test_the_largest_file_is_under_a_megabyte(tmp_path):
     from fewstep.fitted import Score
     from fewstep.plan import Plan, Row
 
-    bands, level = Bands(Layout.of((128, 128, 128)), np.eye(128)), SCHEDULES["linear"].level(0.1234)
+    # Weights that float16 cannot hold, as a real fit's are.
+    bands = Bands(Layout.of((128, 128, 128)), np.pi * np.eye(128))
+    level = SCHEDULES["linear"].level(0.1234)
 
     def plan(nfe):
         histories = [
-            tuple((j, np.ones(bands.count)) for j in _sources(i, False)) for i in range(nfe)
+            tuple((j, np.full(bands.count, np.pi)) for j in _sources(i, False)) for i in range(nfe)
         ]
-        rows = (Row(level, (1.0, 0.0), np.pi, h, offset=np.ones(1024)) for h in histories)
+        rows = (Row(level, (1.0, 0.0), np.pi, h, offset=np.full(1024, np.pi)) for h in histories)
         return Plan(tuple(rows), level, bands)
 
     plans = {nfe: plan(nfe) for nfe in (9, 31, 32)}

@@ -92,3 +92,15 @@ def test_no_step_reads_a_value():
     for t in scheduler.timesteps:
         x = scheduler.step(x, t, x).prev_sample
     assert x.is_meta
+
+
+def test_a_large_state_with_linear_weights():
+    model = fewstep.Model(lambda x, t: x.tanh(), SCHEDULES["linear"], "v")
+    calibration = fewstep.calibrate(model, (2, 60, 60), 3, samples=8, progress=False)
+    assert calibration.scores[3].fitted
+
+    def draw(x):
+        return fewstep.sample(model, x, solver=calibration)
+
+    x = torch.randn(10, 2, 60, 60)  # enough rows for the product to run as a convolution
+    torch.testing.assert_close(compiled(draw)(x), draw(x))
