@@ -81,10 +81,8 @@ class Calibration:
         """A fit holds from no guidance to somewhat above its own. Far above, it does harm."""
         nonlinear = any(plan.axes is not None for plan in self.plans.values())
         used, fitted = dict(guidance), dict(self.guidance)
-        scale, limit = (
-            used.pop("scale", 1),
-            (1.5 if nonlinear else 2) * max(fitted.pop("scale", 1), 1),
-        )
+        scale = used.pop("scale", 1)
+        limit = (1.5 if nonlinear else 2) * max(fitted.pop("scale", 1), 1)
         if scale > limit or used != fitted:
             raise ValueError(
                 f"This calibration serves guidance up to scale {limit:g}"

@@ -41,6 +41,7 @@ def fit(
     room = FILE_BYTES - 4 * linear_numbers(bands, budgets)
     corrector = Corrector.of(job, [record[-1] for record in records], sum(budgets), room)
     axes = corrector.axes if corrector else None
+    sizes = (corrector.bumps, corrector.patterns) if corrector else (0, 0)
     space = Space(bands, processes)
     levels = candidates(job.subject.schedule, teacher.levels)
     inverse_sigmas = [level.alpha / level.beta for level in levels[:-1]]
@@ -52,7 +53,7 @@ def fit(
         records[index] = np.stack([space.forward(array) for array in (*records[index], *opened)])
 
     def surrogate_on(count: int) -> Surrogate:
-        stacks = job.first(count, records)
+        stacks = list(job.first(count, records).values())
         evenly = [np.ones(stack.shape[1]) for stack in stacks]
         gram = space.gram(stacks, evenly, space.means(stacks, evenly))
         return Surrogate(teacher, levels, openings, gram / (count * space.labels.size))
@@ -68,7 +69,7 @@ def fit(
     @cache
     def fitted(nodes: Nodes, count: int) -> Arrays:
         seeds = job.seeds[:count]
-        key = "fit", teacher.plan.nfe, job.seeds.start, job.seeds.stop, count, sum(budgets), *nodes
+        key = "fit", teacher.plan.nfe, job.seeds.start, job.seeds.stop, count, *sizes, *nodes
         compute = partial(fit_student, job, teacher, records, space, corrector, grid(nodes), seeds)
         cost = len(nodes) * sum(map(len, job.batches(seeds)))
         return job.joint_piece("-".join(map(str, key)), cost, compute)

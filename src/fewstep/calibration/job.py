@@ -35,10 +35,10 @@ class Job:
         """This process's share. The batches are the same however many processes there are."""
         return list(self.processes.share(self.subject.batches(seeds)))
 
-    def first(self, count: int, records: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """This process's records, cut down to the first `count` of the fitted samples."""
+    def first(self, count: int, records: Sequence[np.ndarray]) -> dict[range, np.ndarray]:
+        """This process's records by their seeds, cut down to the first `count` samples."""
         shares = zip(self.batches(self.seeds[:count]), records, strict=False)
-        return [record[:, : len(seeds)] for seeds, record in shares]
+        return {seeds: record[:, : len(seeds)] for seeds, record in shares}
 
     def spend(self, evaluations: int) -> None:
         self.evaluations += evaluations

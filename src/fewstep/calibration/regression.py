@@ -24,7 +24,7 @@ def mean_error(misses: Sequence[np.ndarray], processes: Processes) -> tuple[floa
     """The mean over every process's samples of their RMS miss, and this process's own."""
     rows = (miss.reshape(len(miss), -1) for miss in misses)
     errors = [np.linalg.norm(row, axis=1).astype(float) / row.shape[1] ** 0.5 for row in rows]
-    total, count = processes.total([np.array([e.sum(), len(e)]) for e in errors] or [np.zeros(2)])
+    total, count = processes.total([np.array([e.sum(), len(e)]) for e in errors])
     return float(total / count), errors
 
 

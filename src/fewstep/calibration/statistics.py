@@ -43,10 +43,8 @@ def fit(
                 yield job.subject.plan(nfe, DPMSolverV3(table, points, True, *pseudo))
 
     def error(plan: Plan) -> float:
-        errors = []
-        for seeds, record in zip(job.batches(job.seeds), records, strict=True):
-            if trial := range(seeds.start, min(seeds.stop, job.seeds.start + TRIAL_SAMPLES)):
-                errors.append(job.errors(plan, trial, record[-1, : len(trial)]).sum())
+        trials = job.first(TRIAL_SAMPLES, records)
+        errors = [job.errors(plan, seeds, record[-1]).sum() for seeds, record in trials.items()]
         return float(job.processes.total(errors))
 
     return {nfe: min(plans(nfe), key=error) for nfe in budgets}

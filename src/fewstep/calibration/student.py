@@ -114,10 +114,10 @@ def fit_student(
     `seeds` are the job's, or the first of them.
     """
     fit: Arrays = {}
-    gains, shares = [], job.batches(seeds)
+    gains, shares = [], job.first(len(seeds), records)
     with ExitStack() as stack:
         batches = []
-        for share, record in zip(shares, job.first(len(seeds), records), strict=True):
+        for share, record in shares.items():
             calls = stack.enter_context(closing(job.subject.calls(levels[:-1], share)))
             batches.append(_Batch(calls, np.ascontiguousarray(record), space))
         for index, (start, end) in enumerate(itertools.pairwise(levels)):
@@ -158,27 +158,27 @@ def _regress(
 
     `tie` is one more value for each array, which every band's weights must predict too.
     """
-    shares = [np.ones(stack.shape[1]) for stack in stacks]
+    emphases = [np.ones(stack.shape[1]) for stack in stacks]
     for _ in range(2):  # the second pass discounts the samples that the first fitted worst
-        means = space.means(stacks, shares)
-        gram = space.gram(stacks, shares, means)
+        means = space.means(stacks, emphases)
+        gram = space.gram(stacks, emphases, means)
         if tie is not None:
             gram += np.einsum("bii->b", gram)[:, None, None] * np.outer(tie, tie)
         weights = least_squares(gram).T.astype(np.float32)
         spread = weights.take(space.labels, axis=1)
         guesses = [np.einsum("kc,knc->nc", spread, stack[:-1]) for stack in stacks]
         misses = [stack[-1] - guess for stack, guess in zip(stacks, guesses, strict=True)]
-        offset = _shrunk_mean(misses, shares, space).astype(np.float32)
+        offset = _shrunk_mean(misses, emphases, space).astype(np.float32)
         for guess, miss in zip(guesses, misses, strict=True):
             guess[:, space.low] += offset
             miss[:, space.low] -= offset
-        shares = emphasis(misses, space.processes)
+        emphases = emphasis(misses, space.processes)
     return weights, offset, guesses, misses
 
 
-def _shrunk_mean(misses: Sequence[np.ndarray], shares: Sequence[Floats], space: Space) -> Floats:
+def _shrunk_mean(misses: Sequence[np.ndarray], emphases: Sequence[Floats], space: Space) -> Floats:
     """Each coefficient's mean, shrunk in each band by how much of it is sampling noise."""
-    mean, square = space.means([np.stack([miss, miss**2]) for miss in misses], shares)
+    mean, square = space.means([np.stack([miss, miss**2]) for miss in misses], emphases)
     count = space.processes.total([len(miss) for miss in misses])
     bands = space.labels[space.low[0]]
     noise, signal = np.bincount(bands, (square - mean**2) / count), np.bincount(bands, mean**2)
