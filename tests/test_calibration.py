@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -92,7 +94,7 @@ def test_any_shape_of_state(shape):
     model = Gaussian().model(SCHEDULES["flow"])
     calibration, x = calibrate(model, shape, 3, samples=32), normal(2, *shape)
     assert rms(fewstep.sample(model, x, solver=calibration), 0.3 + 0.5 * x) < 1e-3
-    bands = Bands(Layout.of(shape), None)
+    bands = Bands.of(Layout.of(shape))
     transform = Transform(bands.constants(NUMPY, x, whole=True), NUMPY)
     assert np.linalg.norm(transform.forward(x)) == pytest.approx(np.linalg.norm(x))
     np.testing.assert_allclose(transform.inverse(transform.forward(x)), x, atol=1e-12)
@@ -219,7 +221,7 @@ def test_the_largest_file_is_under_a_megabyte(tmp_path):
     from fewstep.plan import Plan, Row
 
     # Weights that float16 cannot hold, as a real fit's are.
-    bands = Bands(Layout.of((128, 128, 128)), np.pi * np.eye(128))
+    bands = Bands.of(Layout.of((128, 128, 128)), np.pi * np.eye(128))
     level = SCHEDULES["linear"].level(0.1234)
 
     def plan(nfe):
@@ -258,7 +260,7 @@ def test_bad_files(tuned, tmp_path):
         (b"", "truncated"),
         (b"\x80\x04 a pickle", "not a fewstep calibration"),
         (safetensors.numpy.save({"w": np.zeros(3)}), "not a fewstep calibration"),
-        (whole.replace(b'"version":"1"', b'"version":"9"'), "version 9"),
+        (whole.replace(b'"version":"2"', b'"version":"9"'), "version 9"),
         (whole[:-4] + b"\1\2\3\4", "damaged"),
     ]:
         path.write_bytes(content)
@@ -307,9 +309,35 @@ def test_nan_stops_a_calibration():
 
 
 def test_a_large_batch_is_transformed_alike_by_pytorch():
-    bands, x = Bands(Layout.of((2, 60, 70)), None), normal(10, 2, 60, 70).astype(np.float32)
+    bands, x = Bands.of(Layout.of((2, 60, 70))), normal(10, 2, 60, 70).astype(np.float32)
     given = torch.from_numpy(x)
     transform = Transform(bands.constants(TORCH, given), TORCH)
-    expected = dctn(x, axes=(2, 3), norm="ortho")[:, :, None, :48, :48]
+    expected = dctn(x, axes=(2, 3), norm="ortho")[:, :, None, :41, :48]
     with torch.autocast("cpu"):
         np.testing.assert_allclose(transform.forward(given), expected, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "corner"),
+    [
+        ((3, 32, 32), (32, 32)),
+        ((4, 128, 128), (48, 48)),
+        ((16, 21, 60, 104), (28, 48)),
+        ((8, 256, 16), (48, 16)),
+        ((4, 512, 64), (48, 24)),
+        ((2, 100), (1, 100)),
+    ],
+)
+def test_corner(shape, corner):
+    assert Bands.of(Layout.of(shape)).corner == corner
+
+
+def test_a_wide_file_of_format_1_keeps_its_corner(tmp_path):
+    model = fewstep.Model(
+        lambda x, t: np.tanh(x + np.roll(x, 1, -1)), SCHEDULES["flow"], "velocity"
+    )
+    stored = fewstep.load(Path(__file__).parent / "format-1-wide.safetensors")
+    stored.save(tmp_path / "again.safetensors")
+    for calibration in (stored, fewstep.load(tmp_path / "again.safetensors")):
+        result = fewstep.sample(model, normal(1, 1, 40, 96), solver=calibration)
+        np.testing.assert_allclose(result[0, 0, 0, :3], [-0.288955, 0.076607, 0.271185], atol=1e-6)

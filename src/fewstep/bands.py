@@ -13,7 +13,7 @@ from fewstep.schedules import Floats
 RINGS = 12  # bands from the lowest frequency to the highest
 MOST_GROUPS = 16  # channels beyond this many share their weights
 MOST_ROTATED = 128  # channels beyond this many are not rotated
-CORNER = 48  # frequencies told apart along each side of an image, which bounds a step's cost
+CORNER = 48  # frequencies told apart along an image's longer side, which bounds a step's cost
 LONGEST_DCT = 128  # a longer sequence is transformed in blocks
 MOST_OFFSETS = 1024  # coefficients with an offset of their own
 
@@ -66,12 +66,16 @@ class Layout:
 class Bands:
     layout: Layout
     rotation: Floats | None  # rows are the principal axes of the channels, strongest first
+    corner: tuple[int, int]  # the height and width of the lowest frequencies, which are told apart
 
-    @property
-    def corner(self) -> tuple[int, int]:
-        """The height and width of the lowest frequencies, which are told apart."""
-        height, width = self.layout.canvas[2:]
-        return (min(height, CORNER), min(width, CORNER)) if height > 1 else (1, width)
+    @classmethod
+    def of(cls, layout: Layout, rotation: Floats | None = None) -> Self:
+        """The corner ends at the same frequency along both sides, unless that leaves it thin."""
+        sides = layout.canvas[2:]
+        if sides[0] == 1:
+            return cls(layout, rotation, sides)
+        height, width = (min(n, max(round(CORNER * n / max(sides)), CORNER // 2)) for n in sides)
+        return cls(layout, rotation, (height, width))
 
     @property
     def has_rest(self) -> bool:

@@ -17,7 +17,7 @@ from fewstep.plan import Plan, Row, Weight
 from fewstep.schedules import Level
 from fewstep.thresholds import Clip, DynamicThreshold
 
-FORMAT, VERSION = "fewstep-calibration", 1
+FORMAT, VERSION = "fewstep-calibration", 2
 TENSORS = "float32", "float16"
 THRESHOLDS = {"Clip": Clip, "DynamicThreshold": DynamicThreshold}
 
@@ -57,6 +57,7 @@ def save(calibration: Calibration, path: StrPath) -> None:
             "guidance": dict(calibration.guidance),
             "layout": bands and dataclasses.asdict(bands.layout),
             "rotation": bands and weights.add(bands.rotation),
+            "corner": bands and bands.corner,
             "axes": weights.add(axes),
             "plans": [
                 {"score": calibration.scores[nfe]._asdict(), **_describe(plan, weights)}
@@ -105,10 +106,10 @@ def load(path: StrPath) -> Calibration:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise ValueError(f"{path} is a safetensors file, but not a fewstep calibration.")
-            if metadata.get("version") != str(VERSION):
+            if metadata.get("version") not in ("1", str(VERSION)):
                 raise ValueError(
                     f"{path} has format version {metadata.get('version')}, and this fewstep reads "
-                    f"version {VERSION}. Upgrade fewstep."
+                    f"up to version {VERSION}. Upgrade fewstep."
                 )
             tensors = {name: file.get_tensor(name) for name in TENSORS}
     except safetensors.SafetensorError as error:
@@ -117,7 +118,11 @@ def load(path: StrPath) -> Calibration:
         ) from error
     if metadata.get("sha256") != _checksum(metadata.get("description", ""), tensors):
         raise ValueError(f"{path} is damaged: its content does not match its checksum.")
-    return _calibration(json.loads(metadata["description"]), tensors)
+    description = json.loads(metadata["description"])
+    if metadata["version"] == "1" and description["layout"]:
+        height, width = description["layout"]["canvas"][2:]
+        description["corner"] = (min(height, 48), min(width, 48)) if height > 1 else (1, width)
+    return _calibration(description, tensors)
 
 
 def _calibration(description: dict[str, Any], tensors: dict[str, np.ndarray]) -> Calibration:
@@ -139,7 +144,9 @@ def _calibration(description: dict[str, Any], tensors: dict[str, np.ndarray]) ->
     bands = None
     if layout := description["layout"]:
         fields: dict[str, Any] = {name: tuple(value) for name, value in layout.items()}
-        bands = Bands(Layout(**fields), weight(description["rotation"]))
+        bands = Bands(
+            Layout(**fields), weight(description["rotation"]), tuple(description["corner"])
+        )
     plans, scores = {}, {}
     for entry in description["plans"]:
         rows = tuple(map(row, entry["rows"]))

@@ -17,9 +17,9 @@ BLOCK = 2**16  # numbers converted to float64 at once, few enough to stay in the
 def principal_bands(layout: Layout, samples: Sequence[np.ndarray], processes: Processes) -> Bands:
     channels = layout.canvas[0]
     if not 1 < channels <= MOST_ROTATED:
-        return Bands(layout, None)
+        return Bands.of(layout)
     rows = [np.moveaxis(layout.to_canvas(x, NUMPY), 1, 0).reshape(channels, -1) for x in samples]
-    return Bands(layout, principal_axes(rows, processes))
+    return Bands.of(layout, principal_axes(rows, processes))
 
 
 class Space:
