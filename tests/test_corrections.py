@@ -1,6 +1,7 @@
 """The non-linear terms that small states get."""
 
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -41,9 +42,15 @@ def corrected(calibration):
     return all(row.gate for row in rows) and any(row.recall for row in rows)
 
 
+def calibrate_with_recalls(**options):
+    """On this easy model, a recall would earn its place only by chance."""
+    with mock.patch.object(nonlinear, "LEAST_GAIN", -np.inf):
+        return calibrate(PORTABLE, **options)
+
+
 @pytest.fixture(scope="module")
 def portable():
-    calibration = calibrate(PORTABLE)
+    calibration = calibrate_with_recalls()
     assert corrected(calibration)
     return calibration
 
@@ -103,9 +110,8 @@ def test_gradients(portable):
 )
 def test_the_file_is_under_a_megabyte_and_loses_nothing(shape, nfe, tmp_path, monkeypatch):
     monkeypatch.setattr("fewstep.calibration.banded._trials", lambda samples: (samples, 1))
-    monkeypatch.setattr(nonlinear, "LEAST_GAIN", -np.inf)  # so that every row has a recall
     monkeypatch.setattr("fewstep.calibration.search.Search._descend", lambda _, loss, even: even)
-    calibration = calibrate(PORTABLE, shape, nfe, samples=256)
+    calibration = calibrate_with_recalls(shape=shape, nfe=nfe, samples=256)
     assert all(row.recall for plan in calibration.plans.values() for row in plan.rows)
     calibration.save(tmp_path / "c")
     assert (tmp_path / "c").stat().st_size < 1e6
@@ -132,9 +138,9 @@ def test_two_processes_match_one(portable, tmp_path, monkeypatch):
     (tmp_path / "script.py").write_text(
         "import sys\n"
         "from fewstep.cli.loading import launched_processes\n"
-        "from tests.test_corrections import PORTABLE, calibrate\n"
+        "from tests.test_corrections import calibrate_with_recalls\n"
         "with launched_processes() as processes:\n"
-        "    calibrate(PORTABLE, distributed=True).save(f'{sys.argv[1]}/{processes.rank}')\n"
+        "    calibrate_with_recalls(distributed=True).save(f'{sys.argv[1]}/{processes.rank}')\n"
     )
     in_two_processes(tmp_path / "script.py", tmp_path)
     expected = fewstep.sample(PORTABLE, NOISE, solver=portable)

@@ -19,6 +19,7 @@ from fewstep.store import Arrays
 FITS = 3  # what a budget may cost, in runs on every sample
 # The first call sees the start noise, but says more about the sample if told a lower sigma.
 OPENING_SIGMAS = (80, 40, 20, 12, 8, 5)
+SPREAD = 0.3  # between samples, in the log of the ratio of two good grids' errors
 FILE_BYTES = 940_000  # which leaves room for the description in 1 MB
 
 
@@ -41,7 +42,7 @@ def fit(
     room = FILE_BYTES - 4 * linear_numbers(bands, budgets)
     corrector = Corrector.of(job, [record[-1] for record in records], sum(budgets), room)
     axes = corrector.axes if corrector else None
-    sizes = (corrector.bumps, corrector.patterns) if corrector else (0, 0)
+    sizes = *bands.corner, *((corrector.bumps, corrector.patterns) if corrector else (0, 0))
     space = Space(bands, processes)
     levels = candidates(job.subject.schedule, teacher.levels)
     inverse_sigmas = [level.alpha / level.beta for level in levels[:-1]]
@@ -80,8 +81,9 @@ def fit(
             trial = fitted(nodes, trial_samples)
             search.errors[nodes] = float(trial["error"])
             for surrogate in surrogates:
-                surrogate.learn(nodes, trial["gains"])
-    best = processes.gather([search.best() for search in searches.values()])[0]
+                surrogate.learn(nodes, trial)
+    margin = SPREAD * (1 / trial_samples - 1 / len(job.seeds)) ** 0.5  # a standard error
+    best = processes.gather([search.best(margin) for search in searches.values()])[0]
     return {len(n): fitted_plan(fitted(n, len(job.seeds)), grid(n), bands, axes) for n in best}
 
 

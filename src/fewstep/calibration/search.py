@@ -7,24 +7,44 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.interpolate import make_interp_spline
 
-from fewstep.calibration.teacher import Teacher, positions
+from fewstep.calibration.teacher import Teacher
 from fewstep.schedules import Floats, Level, Schedule
+from fewstep.store import Arrays
 
 Nodes = tuple[int, ...]  # a grid, as ascending indices into the candidates
 
-SCATTER = 0.35
+HARM = 0.5  # the share of a call's scatter that counts, as the next call cancels some
+USUAL_SCATTER, MOST_SCATTER = 0.65, 0.9  # what exceeds the second is mostly harmless
 # In the log of the error: how far off the surrogate may be, and how much a trial is by chance.
 DOUBT, NOISE = 0.25, 0.02
 REACH = 0.075  # the share of the candidates over which a trial says something
 DARING = 0.5  # standard deviations of doubt that count in a grid's favour
 
 
+class _Profile:
+    """Values at each candidate: a guess, corrected by the measurements nearby.
+
+    Without that smoothing, the search would cling to the levels whose measurements were lucky.
+    """
+
+    def __init__(self, guess: Floats, most: float) -> None:
+        self.values = self._guess = np.clip(guess, 0, most)
+        self._most = most
+        self._surprises, self._evidence = np.zeros_like(guess), np.full((len(guess), 1), 0.01)
+
+    def learn(self, nodes: Nodes, measured: Floats) -> None:
+        count = len(self._guess)
+        near = np.exp(-np.square(np.subtract.outer(range(count), nodes) / (REACH * count)) / 2)
+        self._surprises += near @ (np.clip(measured, 0, self._most) - self._guess[list(nodes)])
+        self._evidence += near.sum(1, keepdims=True)
+        self.values = np.clip(self._guess + self._surprises / self._evidence, 0, self._most)
+
+
 class Surrogate:
     """Predicts the error that `fit_student` would reach on a grid.
 
     Off the teacher's trajectory by d, the model is taken to move its prediction by a gain times d
-    in each band, plus a share `SCATTER` of that move which no fit can foresee. A constant share
-    ranks grids better than a measured one, most of which is harmless at high noise. Every array is
+    in each band, plus a scatter: a share of that move which no fit can foresee. Every array is
     then a short vector of coordinates in the span of the teacher's record.
     """
 
@@ -47,18 +67,13 @@ class Surrogate:
         slopes = _dot(self._data, self._states[:-1]) / (
             _dot(self._states, self._states)[:-1] + 1e-30
         )
-        self._gains = np.clip(self._alpha[:, None] * slopes, 0, 2)
-        self._measured: dict[int, Floats] = {}
+        self._gains = _Profile(self._alpha[:, None] * slopes, most=2)
+        self._scatter = _Profile(np.full((len(levels), 1), USUAL_SCATTER), MOST_SCATTER)
 
-    def learn(self, nodes: Nodes, gains: Floats) -> None:
+    def learn(self, nodes: Nodes, trial: Arrays) -> None:
         """Take in what a student measured at each of its calls after the first."""
-        self._measured.update(zip(nodes[1:], np.clip(gains[1:], 0, 2), strict=True))
-        if not self._measured:
-            return
-        where = positions(self.levels)
-        known = {0: self._gains[0], len(where) - 1: self._gains[-1]} | self._measured
-        gains_by_node = [known[node] for node in sorted(known)]
-        self._gains = make_interp_spline(where[sorted(known)], gains_by_node, k=1)(where)
+        self._gains.learn(nodes[1:], trial["gains"][1:])
+        self._scatter.learn(nodes[1:], trial["scatter"][1:, None])
 
     def log_error(self, nodes: Nodes) -> float:
         bands, size = self._data.shape[1:]
@@ -72,8 +87,9 @@ class Surrogate:
         extend(0, np.hstack([self._states[0], pad]))
         slip = np.zeros_like(basis[:, 0])
         for index, (node, following) in enumerate(zip(nodes, (*nodes[1:], -1), strict=True)):
-            effect = self._gains[node][:, None] / (self._alpha[node] or np.inf) * slip
-            effect[:, size + index] = SCATTER * np.sqrt(_dot(effect, effect))
+            effect = self._gains.values[node][:, None] / (self._alpha[node] or np.inf) * slip
+            scatter = HARM * self._scatter.values[node]
+            effect[:, size + index] = scatter * np.sqrt(_dot(effect, effect))
             effect[:, :size] += self._data[node] if index else self._first_data[node]
             extend(index + 1, effect)
             target = np.hstack([self._states[following], pad])
@@ -96,8 +112,12 @@ class Search:
     def _misjudged(self, nodes: Nodes) -> float:
         return math.log(self.errors[nodes] + 1e-30) - self._twin.log_error(nodes)
 
-    def best(self) -> Nodes:
-        return min(self.errors, key=lambda n: self._surrogate.log_error(n) + self._misjudged(n))
+    def best(self, margin: float = 0.0) -> Nodes:
+        """The surrogate, which sees every sample, decides among trials within `margin`."""
+        guessed = {nodes: self._surrogate.log_error(nodes) for nodes in self.errors}
+        found = {nodes: guess + self._misjudged(nodes) for nodes, guess in guessed.items()}
+        least = min(found.values())
+        return min((n for n in found if found[n] <= least + margin), key=guessed.__getitem__)
 
     def proposal(self) -> Nodes:
         count = len(self._surrogate.levels)

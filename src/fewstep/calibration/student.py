@@ -12,6 +12,7 @@ from fewstep.bands import Bands
 from fewstep.calibration.job import Job
 from fewstep.calibration.nonlinear import Corrector, Step
 from fewstep.calibration.regression import emphasis, least_squares, mean_error
+from fewstep.calibration.slips import Response, feedback, response_sums
 from fewstep.calibration.space import Space
 from fewstep.calibration.teacher import Teacher, combined
 from fewstep.corrections import Gate, Recall
@@ -67,6 +68,7 @@ class _Batch:
     def __init__(self, calls: Calls, record: np.ndarray, space: Space) -> None:
         self._calls, self._record, self._space = calls, record, space
         self._history: dict[int, np.ndarray] = {}
+        self._meant: np.ndarray | float = 0.0  # the slip that the last step aimed for
 
     def call(self, index: int) -> None:
         x, data = self._calls.send(self._guess) if index else next(self._calls)
@@ -78,14 +80,19 @@ class _Batch:
             self._history.pop(correction_of(index - WINDOW), None)
 
     def compared(
-        self, index: int, truths: Floats, sources: Sequence[int], keep: float
+        self, index: int, truths: Floats, sources: Sequence[int], keep: float, against: float
     ) -> tuple[np.ndarray, Floats]:
-        """The step's inputs stacked with its target, and how the prediction followed the state's
-        slip. `truths` weigh the record into the teacher's state, prediction and next state."""
+        """The step's inputs stacked with its target, and the sums of the call's response.
+
+        `truths` weigh the record into the teacher's state, prediction and next state. The target
+        lies `against` times the call's unmeant slip to the other side of that state.
+        """
         true_state, true_data, target = combined(truths, self._record)
         slip, effect = self._state - true_state, self._history[index] - true_data
-        stack = np.stack([*(self._history[i] for i in sources), target - keep * self._state])
-        return stack, np.stack([self._space.band_products(slip, v) for v in (effect, slip)])
+        self._meant = against * (self._meant - slip)
+        target += self._meant - keep * self._state
+        stack = np.stack([*(self._history[i] for i in sources), target])
+        return stack, response_sums(slip, effect, self._space)
 
     def advance(self, keep: float, guess: np.ndarray) -> None:
         self._guess = keep * self._x + self._space.inverse(guess)
@@ -110,11 +117,10 @@ def fit_student(
     """Each step keeps DDIM's share of its state, and regresses the rest of the teacher's state.
 
     So it also repairs what earlier steps got wrong. Besides the weights and the final error, the
-    result holds the gain with which the model passed each band's state error on to its prediction.
-    `seeds` are the job's, or the first of them.
+    result holds each call's response. `seeds` are the job's, or the first of them.
     """
     fit: Arrays = {}
-    gains, shares = [], job.first(len(seeds), records)
+    responses, shares = [], job.first(len(seeds), records)
     with ExitStack() as stack:
         batches = []
         for share, record in shares.items():
@@ -127,9 +133,9 @@ def fit_student(
             ddim, sources = kernel(start, end), _sources(index, corrector is not None)
             reads = teacher.state_weights(start), teacher.data_weights(start)
             truths = np.stack([*reads, teacher.state_weights(end)])
-            compared = [batch.compared(index, truths, sources, ddim.keep) for batch in batches]
-            cross, slips = job.processes.total([response for _, response in compared]) + 1e-30
-            gains.append(start.alpha * cross / slips)
+            against = feedback(start, end) if index else 0.0  # no gain after an opening
+            compared = [b.compared(index, truths, sources, ddim.keep, against) for b in batches]
+            responses.append(Response.of(job.processes.total([s for _, s in compared]), start))
             # True of any model: moving every prediction moves the state as it would move DDIM's.
             tie = np.array([0, *[1] * (len(sources) - 1), ddim.gain])
             weights, offset, guesses, misses = _regress(
@@ -147,7 +153,8 @@ def fit_student(
                 for batch, miss, correction in zip(batches, misses, sums, strict=True):
                     batch.correct(index, correction)
                     miss -= correction
-    fit["gains"], fit["error"] = np.array(gains), np.array(mean_error(misses, job.processes)[0])
+    fit["gains"], fit["scatter"] = map(np.array, zip(*responses, strict=True))
+    fit["error"] = np.array(mean_error(misses, job.processes)[0])
     return fit
 
 

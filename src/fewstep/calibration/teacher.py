@@ -1,7 +1,6 @@
 """The teacher: accurate trajectories, from which the state at any level can be read."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -94,10 +93,6 @@ class Teacher:
 
 def combined(weights: Floats, record: np.ndarray) -> np.ndarray:
     return np.tensordot(weights.astype(record.dtype), record, axes=1)
-
-
-def positions(levels: Sequence[Level]) -> Floats:
-    return _position(np.array([level.alpha / level.beta for level in levels]))
 
 
 def _position(inverse_sigma: Floats | np.float64) -> Floats:

@@ -1,0 +1,57 @@
+"""How the default calibration aims its calls, and picks among grids."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import fewstep
+from fewstep.bands import Bands, Layout
+from fewstep.calibration.search import Search, _Profile
+from fewstep.calibration.slips import Response, response_sums
+from fewstep.calibration.space import Space
+from fewstep.processes import Processes
+from tests.exact import SCHEDULES, normal, rms
+from tests.test_calibration import NOISE, SHAPE, calibrate
+
+FLOW = SCHEDULES["flow"]
+
+
+def test_opposite_slips_cancel(monkeypatch):
+    mixing = normal(32, 32) / 4
+
+    def net(x, t):
+        return np.tanh(x.reshape(len(x), -1) @ mixing).reshape(x.shape)
+
+    model = fewstep.Model(net, FLOW, "velocity")
+
+    def error():
+        result = fewstep.sample(model, NOISE, solver=calibrate(model, nfe=7))
+        return rms(result, fewstep.sample(model, NOISE, 200))
+
+    aimed = error()
+    monkeypatch.setattr("fewstep.calibration.slips.MOST_FEEDBACK", 0.0)
+    assert aimed < 0.9 * error()
+
+
+def test_a_known_response_is_recovered():
+    space, level = Space(Bands.of(Layout.of(SHAPE)), Processes()), FLOW.level(0.5)
+    slip, other = normal(2, 4000, 32)
+    response = Response.of(response_sums(slip, 2 * slip + other, space), level)
+    np.testing.assert_allclose(response.gains, 2 * level.alpha, rtol=0.03)
+    assert response.scatter == pytest.approx(0.5, rel=0.03)
+
+
+def test_a_lucky_measurement_leaves_no_notch():
+    profile = _Profile(np.ones((100, 1)), most=2)
+    profile.learn((40,), np.array([[0.2]]))
+    profile.learn((41,), np.array([[0.8]]))
+    np.testing.assert_allclose(profile.values[39:43], 0.5, atol=0.02)
+    assert profile.values[-1] == pytest.approx(1)
+
+
+def test_only_a_clear_trial_overrules_the_surrogate():
+    surrogate = SimpleNamespace(log_error={(0,): -0.2, (1,): -0.1, (2,): 0.0}.get)
+    search = Search(surrogate, surrogate, 1)
+    search.errors.update({(0,): 2.0, (1,): 1.05, (2,): 1.0})
+    assert (search.best(), search.best(margin=0.1)) == ((2,), (1,))
