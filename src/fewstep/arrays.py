@@ -56,7 +56,12 @@ class Backend(ABC):
         return total
 
     def matmul(self, a: Array, b: Array) -> Array:
+        if b.ndim == 2 < a.ndim:  # or there may be a small product for each leading index
+            return (a.reshape(-1, b.shape[0]) @ b).reshape(*a.shape[:-1], -1)
         return a @ b
+
+    def multiply_add(self, a: Array, b: Array, c: Array) -> Array:
+        return a * b + c
 
     def permute(self, x: Array, axes: Sequence[int]) -> Array:
         return x.transpose(axes)
@@ -208,12 +213,15 @@ class Torch(Backend):
         if self.xp.is_autocast_enabled(device):
             with self.xp.autocast(device, enabled=False):
                 return self.matmul(a, b)
-        if a.ndim == b.ndim == 2 and device == "cpu" and a.shape[0] >= 1024:
+        if b.ndim == 2 and device == "cpu" and a.numel() >= 1024 * b.shape[0]:
             # As a convolution it runs on oneDNN, which is twice as fast as MKL on AMD processors.
-            pixels = a.reshape(1, -1, 1, a.shape[1]).permute(0, 3, 1, 2)
+            pixels = a.reshape(1, -1, 1, b.shape[0]).permute(0, 3, 1, 2)
             product = self.xp.conv2d(pixels, b.T[:, :, None, None])
-            return product.permute(0, 2, 3, 1).reshape(a.shape[0], -1)
-        return a @ b
+            return product.permute(0, 2, 3, 1).reshape(*a.shape[:-1], -1)
+        return super().matmul(a, b)
+
+    def multiply_add(self, a: Array, b: Array, c: Array) -> Array:
+        return c.addcmul(a, b)
 
     def permute(self, x: Array, axes: Sequence[int]) -> Array:
         return x.permute(axes)

@@ -24,7 +24,7 @@ class Layout:
 
     shape: tuple[int, ...]
     split: tuple[int, ...]
-    axes: tuple[int, ...]
+    axes: tuple[int, ...]  # the channels' first; if that is 0, all are in order
     canvas: tuple[int, int, int, int]  # channels, frames, height, width
 
     @classmethod
@@ -53,13 +53,16 @@ class Layout:
         return cls(shape, split, (2, 0, 3, 1, 4), (channels, 1, 2 * rows, 2 * columns))
 
     def to_canvas(self, x: Array, backend: Backend) -> Array:
-        x = x.reshape((x.shape[0], *self.split))
-        return backend.permute(x, (0, *(a + 1 for a in self.axes))).reshape((-1, *self.canvas))
+        if self.axes[0]:
+            x = backend.permute(x.reshape(-1, *self.split), (0, *(a + 1 for a in self.axes)))
+        return x.reshape(-1, *self.canvas)
 
     def from_canvas(self, x: Array, backend: Backend) -> Array:
-        x = x.reshape((x.shape[0], *(self.split[axis] for axis in self.axes)))
-        back = [self.axes.index(axis) + 1 for axis in range(len(self.axes))]
-        return backend.permute(x, (0, *back)).reshape((-1, *self.shape))
+        if self.axes[0]:
+            x = x.reshape(-1, *(self.split[axis] for axis in self.axes))
+            back = [self.axes.index(axis) + 1 for axis in range(len(self.axes))]
+            x = backend.permute(x, (0, *back))
+        return x.reshape(-1, *self.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +125,8 @@ class Bands:
         from scipy.fft import idct
 
         def bound(matrix: Floats) -> Array:
-            return backend.constant(np.ascontiguousarray(matrix), like)
+            # The order that a convolution reads without a copy.
+            return backend.constant(np.asfortranarray(matrix), like)
 
         sizes = self.layout.canvas[2:]
         rows, columns = (
@@ -155,16 +159,20 @@ class Transform:
         x = self._columns(self._layout.to_canvas(x, self._backend), columns)
         return self._channels(self._rows(x, rows), rotation)
 
+    def forward_each(self, arrays: list[Array], small: bool) -> list[Array]:
+        """`small` ones go as one batch, as an operation on them costs more than a copy."""
+        if not small:
+            return [self.forward(x) for x in arrays]
+        together = self.forward(self._backend.xp.concatenate(arrays))
+        return list(together.reshape(len(arrays), -1, *together.shape[1:]))
+
     def inverse(self, coefficients: Array) -> Array:
         columns, rows, rotation = self._inverse
         x = self._rows(self._channels(coefficients, rotation), rows)
         return self._layout.from_canvas(self._columns(x, columns), self._backend)
 
     def _columns(self, x: Array, matrix: Array) -> Array:
-        if matrix is None:
-            return x
-        product = self._backend.matmul(x.reshape((-1, x.shape[-1])), matrix)
-        return product.reshape((*x.shape[:-1], -1))
+        return x if matrix is None else self._backend.matmul(x, matrix)
 
     def _rows(self, x: Array, matrix: Array) -> Array:
         return x if matrix is None else self._backend.matmul(matrix, x)
@@ -172,4 +180,8 @@ class Transform:
     def _channels(self, x: Array, matrix: Array) -> Array:
         if matrix is None:
             return x
-        return self._backend.matmul(matrix, x.reshape((*x.shape[:2], -1))).reshape(x.shape)
+        if x.shape[2] == 1:
+            return self._backend.matmul(matrix, x.reshape(*x.shape[:2], -1)).reshape(x.shape)
+        # Frame by frame, as one frame's channels stay in the cache.
+        frames = x.reshape(*x.shape[:3], -1).swapaxes(1, 2)
+        return self._backend.matmul(matrix, frames).swapaxes(1, 2).reshape(x.shape)

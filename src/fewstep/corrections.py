@@ -38,15 +38,15 @@ class BoundGate(NamedTuple):
 
 def stacked(inputs: Sequence[Array], backend: Backend) -> Array:
     """As (inputs, samples, numbers), which both terms take. They give (samples, numbers)."""
-    return backend.xp.stack(inputs).reshape((INPUTS, inputs[0].shape[0], -1))
+    return backend.xp.stack(inputs).reshape(INPUTS, inputs[0].shape[0], -1)
 
 
 def gated(gate: BoundGate, inputs: Array, backend: Backend) -> Array:
-    sums = backend.matmul(gate.weights, inputs.reshape((INPUTS, -1)))
+    sums = backend.matmul(gate.weights, inputs.reshape(INPUTS, -1))
     argument, total, *terms = sums + gate.constants
     opening = backend.xp.tanh(argument)
     for term in terms:
-        total = total * opening + term
+        total = backend.multiply_add(total, opening, term)
     return total.reshape(inputs.shape[1:])
 
 

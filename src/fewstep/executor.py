@@ -50,9 +50,14 @@ class Run:
         if transform is not None:
             if index == 0:
                 slots[START] = x * 1.0  # a copy, as the caller may write to its own
-            for source in step.transformed:
-                whole = slots[source] if self.program.keeps_whole else slots.pop(source)
-                slots[coefficient_slot(source)] = transform.forward(whole)
+            wholes = [
+                slots[source] if self.program.keeps_whole else slots.pop(source)
+                for source in step.transformed
+            ]
+            found = transform.forward_each(wholes, small=step.gate is not None)
+            for source, coefficients in zip(step.transformed, found, strict=True):
+                slots[coefficient_slot(source)] = coefficients
+            del wholes, found
             coefficients = combine(slots, step.filtered)
             coefficients += step.offset
             slots[FILTERED] = transform.inverse(coefficients)
