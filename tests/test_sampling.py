@@ -190,3 +190,16 @@ def test_bad_outputs_and_inputs():
         fewstep.sample(Gaussian().model(LINEAR), x.long(), 2)
     with pytest.raises(ValueError, match="stochastic"):
         fewstep.invert(Gaussian().model(LINEAR), x, 2, solver="ddpm")
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("solver", ["dpmpp-2m", "auto"])
+def test_a_large_state_is_summed_like_a_small_one(solver, layout):
+    model = Gaussian().model(SCHEDULES["sd"], "noise")
+    x = torch.from_numpy(normal(2, 4, 96, 96)).float().contiguous(memory_format=layout)
+    results = []
+    for given in (x, x[:, :, :4].clone()):
+        with torch.autocast("cpu"):
+            result = fewstep.sample(model, given.requires_grad_(), 6, solver=solver, grad=True)
+        results.append(torch.stack([result, *torch.autograd.grad(result.sum(), given)]))
+    torch.testing.assert_close(results[0][..., :4, :], results[1], atol=1e-4, rtol=0)

@@ -194,12 +194,17 @@ class Torch(Backend):
 
     def combine(self, slots: Mapping[int, Array], terms: Terms, overwrite: bool = False) -> Array:
         """One pass over memory for each term, and none for a leading weight of 1."""
-        slot, weight = terms[0]
+        (slot, weight), *rest = terms
         total = slots[slot]
         borrowed = not overwrite
-        if not (isinstance(weight, float) and weight == 1.0 and len(terms) > 1):
-            total, borrowed = total * weight if borrowed else total.mul_(weight), False
-        for slot, weight in terms[1:]:
+        if not (isinstance(weight, float) and weight == 1.0 and rest):
+            if borrowed:
+                total, borrowed = total * weight, False
+            elif rest and _scale_and_add(total, weight, slots[rest[0][0]], rest[0][1]):
+                del rest[0]
+            else:
+                total.mul_(weight)
+        for slot, weight in rest:
             if isinstance(weight, float):
                 total = (total.add if borrowed else total.add_)(slots[slot], alpha=weight)
             else:
@@ -256,6 +261,17 @@ class Torch(Backend):
             return self.xp.randn(shape, dtype=like.dtype, device=like.device)
         noise = self.xp.randn(shape, generator=generator, dtype=like.dtype, device=generator.device)
         return noise.to(like.device)
+
+
+def _scale_and_add(a: Array, scale: Any, b: Array, weight: Any) -> bool:
+    """Make `a` hold scale * a + weight * b in one pass, if that pays and is possible."""
+    if a.numel() < 2**16 or not (a.is_cpu and a.is_contiguous() and b.is_contiguous()):
+        return False
+    if not (isinstance(scale, float) and isinstance(weight, float)):
+        return False
+    # The outer product is PyTorch's only element-wise operation with two factors.
+    a.view(1, -1).addr_(a.new_ones(1), b.view(-1), beta=scale, alpha=weight)
+    return True
 
 
 NUMPY, JAX, TORCH = NumPy(), Jax(), Torch()
