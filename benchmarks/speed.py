@@ -82,7 +82,7 @@ def bare_sum(x, output):
 def calibration_for(shape):
     """Fitted on a thin slice of a video, as frames share their weights."""
     model = fewstep.Model(lambda x, t: x.tanh(), fewstep.DiscreteVP(BETAS.betas), "v")
-    thin = (shape[0], 1, *shape[2:]) if len(shape) == 4 else shape
+    thin = (shape[0], 2, *shape[2:]) if len(shape) == 4 else shape
     if np.prod(shape) <= nonlinear.LARGEST_CORRECTED:
         with mock.patch.object(nonlinear, "LEAST_GAIN", -np.inf):  # the dearest kind of step
             return fewstep.calibrate(model, shape, 10, progress=False)

@@ -88,7 +88,7 @@ def test_the_teacher_is_accurate_between_its_calls(name):
 
 @pytest.mark.parametrize(
     "shape",
-    [(), (7,), (200,), (16, 2), (2, 1030), (6, 6, 3), (20, 4, 6), (2, 3, 4, 5), (2, 50, 60)],
+    [(), (7,), (200,), (16, 2), (2, 1030), (6, 6, 3), (20, 4, 6), (2, 3, 4, 5), (2, 2, 30, 60)],
 )
 def test_any_shape_of_state(shape):
     model = Gaussian().model(SCHEDULES["flow"])
@@ -322,7 +322,8 @@ def test_a_large_batch_is_transformed_alike_by_pytorch():
     [
         ((3, 32, 32), (32, 32)),
         ((4, 128, 128), (48, 48)),
-        ((16, 21, 60, 104), (28, 48)),
+        ((16, 60, 104), (28, 48)),
+        ((16, 21, 60, 104), (23, 40)),
         ((8, 256, 16), (48, 16)),
         ((4, 512, 64), (48, 24)),
         ((2, 100), (1, 100)),

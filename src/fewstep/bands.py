@@ -13,7 +13,8 @@ from fewstep.schedules import Floats
 RINGS = 12  # bands from the lowest frequency to the highest
 MOST_GROUPS = 16  # channels beyond this many share their weights
 MOST_ROTATED = 128  # channels beyond this many are not rotated
-CORNER = 48  # frequencies told apart along an image's longer side, which bounds a step's cost
+# Frequencies told apart along the longer side, which bounds a step's cost.
+IMAGE_CORNER, VIDEO_CORNER = 48, 40
 LONGEST_DCT = 128  # a longer sequence is transformed in blocks
 MOST_OFFSETS = 1024  # coefficients with an offset of their own
 
@@ -74,10 +75,11 @@ class Bands:
     @classmethod
     def of(cls, layout: Layout, rotation: Floats | None = None) -> Self:
         """The corner ends at the same frequency along both sides, unless that leaves it thin."""
-        sides = layout.canvas[2:]
+        frames, sides = layout.canvas[1], layout.canvas[2:]
         if sides[0] == 1:
             return cls(layout, rotation, sides)
-        height, width = (min(n, max(round(CORNER * n / max(sides)), CORNER // 2)) for n in sides)
+        most = IMAGE_CORNER if frames == 1 else VIDEO_CORNER
+        height, width = (min(n, max(round(most * n / max(sides)), most // 2)) for n in sides)
         return cls(layout, rotation, (height, width))
 
     @property
