@@ -26,17 +26,18 @@ from benchmarks.tables import show
 from fewstep.calibration.teacher import teacher_plan
 from fewstep.comparison import Runner
 from fewstep.comparison.contenders import entries, plan_entry
-from fewstep.metrics import calls_to_reach
+from fewstep.metrics import calls_to_reach, sample_errors
 from fewstep.pictures import tiled
 
 PROBLEM = cifar()
+DINO = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
 TUNED = {nfe: calibrated("cifar", budgets=pair) for pair in CALIBRATED for nfe in pair}
 RUN = Runner(PROBLEM.subject, range(PROBLEM.samples), CACHE, tqdm(disable=True))
 CONVERGED = RUN(plan_entry(PROBLEM.subject, "", teacher_plan(PROBLEM.subject, REFERENCE_NFE)))[0]
 
 
-def samples(setting, nfe):
-    return RUN(next(e for e in entries(PROBLEM.subject, {"": setting}, [nfe]) if e.nfe == nfe))[0]
+def samples(setting, nfe, run=RUN):
+    return run(next(e for e in entries(PROBLEM.subject, {"": setting}, [nfe]) if e.nfe == nfe))[0]
 
 
 def high_frequency_energy(images):
@@ -45,21 +46,22 @@ def high_frequency_energy(images):
     return np.square(dctn(images, axes=(2, 3), norm="ortho")[..., high]).sum()
 
 
-def quality():
-    dino = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
+@torch.no_grad()
+def features(images):
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    pixels = torch.from_numpy(images).clamp(-1, 1) / 2 + 0.5
+    return DINO((functional.interpolate(pixels, 224, mode="bicubic") - mean) / std).pooler_output
 
-    @torch.no_grad()
-    def features(images):
-        pixels = torch.from_numpy(images).clamp(-1, 1) / 2 + 0.5
-        return dino(
-            (functional.interpolate(pixels, 224, mode="bicubic") - mean) / std
-        ).pooler_output
 
+def distances(images, wanted):
+    return (1 - functional.cosine_similarity(features(images), wanted)).numpy()
+
+
+def quality():
     wanted, rows = features(CONVERGED), []
 
     def distance(images):
-        return float(1 - functional.cosine_similarity(features(images), wanted).mean())
+        return distances(images, wanted).mean()
 
     for nfe, tuned in sorted(TUNED.items()):
         ours = samples(tuned, nfe)
@@ -69,6 +71,19 @@ def quality():
     show(
         "Blur", ["calls", "DINOv2 distance", "best peer's at twice the calls", "fine detail"], rows
     )
+
+
+def closest_case():
+    """The narrowest margin again, on more images."""
+    run = Runner(PROBLEM.subject, range(16, 80), CACHE, tqdm(disable=True))
+    converged = run(plan_entry(PROBLEM.subject, "", teacher_plan(PROBLEM.subject, 80)))[0]
+    peer, wanted, rows = "iPNDM-4, Karras", features(converged), []
+    for name, setting, nfe in (("calibrated", TUNED[10], 10), (peer, peers(PROBLEM, 20)[peer], 20)):
+        images = samples(setting, nfe, run)
+        scores = sample_errors(images, converged), distances(images, wanted)
+        rows.append([name, nfe, *(f"{f(s):.4f}" for s in scores for f in (np.mean, np.median))])
+    header = ["sampler", "calls", "mean error", "median", "mean DINOv2 distance", "median"]
+    show("64 more images", header, rows)
 
 
 def throughput():
@@ -117,4 +132,5 @@ def picture():
 if __name__ == "__main__":
     picture()
     quality()
+    closest_case()
     throughput()
