@@ -88,7 +88,10 @@ def test_the_teacher_is_accurate_between_its_calls(name):
 
 @pytest.mark.parametrize(
     "shape",
-    [(), (7,), (200,), (16, 2), (2, 1030), (6, 6, 3), (20, 4, 6), (2, 3, 4, 5), (2, 2, 30, 60)],
+    [
+        *[(), (7,), (200,), (16, 2), (2, 1030), (6, 6, 3), (20, 4, 6), (2, 3, 4, 5)],
+        *[(2, 50, 60), (2, 2, 30, 60)],  # with a band for the rest
+    ],
 )
 def test_any_shape_of_state(shape):
     model = Gaussian().model(SCHEDULES["flow"])

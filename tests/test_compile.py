@@ -1,6 +1,7 @@
 """The whole loop as one graph, with nothing read back from the device."""
 
 import diffusers as d
+import numpy as np
 import pytest
 import torch
 
@@ -94,13 +95,17 @@ def test_no_step_reads_a_value():
     assert x.is_meta
 
 
-def test_a_large_state_with_linear_weights():
+@pytest.mark.parametrize("shape", [(2, 60, 60), (2, 3, 30, 60)])
+def test_a_large_state_with_linear_weights(shape):
     model = fewstep.Model(lambda x, t: x.tanh(), SCHEDULES["linear"], "v")
-    calibration = fewstep.calibrate(model, (2, 60, 60), 3, samples=8, progress=False)
+    calibration = fewstep.calibrate(model, shape, 3, samples=8, progress=False)
     assert calibration.scores[3].fitted
 
     def draw(x):
         return fewstep.sample(model, x, solver=calibration)
 
-    x = torch.randn(10, 2, 60, 60)  # enough rows for the product to run as a convolution
+    x = torch.randn(10, *shape)  # enough rows for the product to run as a convolution
     torch.testing.assert_close(compiled(draw)(x), draw(x))
+    on_numpy = fewstep.Model(lambda x, t: np.tanh(x), SCHEDULES["linear"], "v")
+    expected = fewstep.sample(on_numpy, x.numpy(), solver=calibration)
+    np.testing.assert_allclose(draw(x), expected, atol=1e-3)

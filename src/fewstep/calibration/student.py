@@ -133,7 +133,8 @@ def fit_student(
             ddim, sources = kernel(start, end), _sources(index, corrector is not None)
             reads = teacher.state_weights(start), teacher.data_weights(start)
             truths = np.stack([*reads, teacher.state_weights(end)])
-            against = feedback(start, end) if index else 0.0  # no gain after an opening
+            # An opening's level is too far from the next for their answers to cancel.
+            against = feedback(start, end) if index else 0.0
             compared = [b.compared(index, truths, sources, ddim.keep, against) for b in batches]
             responses.append(Response.of(job.processes.total([s for _, s in compared]), start))
             # True of any model: moving every prediction moves the state as it would move DDIM's.
