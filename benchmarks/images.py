@@ -13,6 +13,7 @@ import torch
 import transformers
 from matplotlib.figure import Figure
 from scipy.fft import dctn
+from scipy.stats import sem
 from torch.nn import functional
 from tqdm import tqdm
 
@@ -73,17 +74,27 @@ def quality():
     )
 
 
-def closest_case():
-    """The narrowest margin again, on more images."""
-    run = Runner(PROBLEM.subject, range(16, 80), CACHE, tqdm(disable=True))
+def more_images():
+    """A few images that change into another picture move a mean, so 16 say little about it."""
+    run = Runner(PROBLEM.subject, range(16, 272), CACHE, tqdm(disable=True))
     converged = run(plan_entry(PROBLEM.subject, "", teacher_plan(PROBLEM.subject, 80)))[0]
-    peer, wanted, rows = "iPNDM-4, Karras", features(converged), []
-    for name, setting, nfe in (("calibrated", TUNED[10], 10), (peer, peers(PROBLEM, 20)[peer], 20)):
-        images = samples(setting, nfe, run)
-        scores = sample_errors(images, converged), distances(images, wanted)
-        rows.append([name, nfe, *(f"{f(s):.4f}" for s in scores for f in (np.mean, np.median))])
-    header = ["sampler", "calls", "mean error", "median", "mean DINOv2 distance", "median"]
-    show("64 more images", header, rows)
+    wanted = features(converged)
+    measures = {
+        "error": partial(sample_errors, reference=converged),
+        "DINOv2": partial(distances, wanted=wanted),
+    }
+    rows = []
+    for nfe, tuned in sorted(TUNED.items()):
+        peer = peers(PROBLEM, 2 * nfe)["iPNDM-4, Karras"]
+        both = samples(tuned, nfe, run), samples(peer, 2 * nfe, run)
+        for name, measure in measures.items():
+            ours, theirs = map(measure, both)
+            figures = ours.mean(), theirs.mean(), sem(ours - theirs), *np.median([ours, theirs], 1)
+            rows.append(
+                [nfe, name, *(f"{f:.4f}" for f in figures), f"{np.mean(ours < theirs):.0%}"]
+            )
+    header = ["calls", "measure", "mean", "peer's", "standard error", "median", "peer's", "wins"]
+    show("256 more images", header, rows)
 
 
 def throughput():
@@ -132,5 +143,5 @@ def picture():
 if __name__ == "__main__":
     picture()
     quality()
-    closest_case()
+    more_images()
     throughput()

@@ -50,8 +50,20 @@ def test_a_lucky_measurement_leaves_no_notch():
     assert profile.values[-1] == pytest.approx(1)
 
 
-def test_only_a_clear_trial_overrules_the_surrogate():
-    surrogate = SimpleNamespace(log_error={(0,): -0.2, (1,): -0.1, (2,): 0.0}.get)
-    search = Search(surrogate, surrogate, 1)
-    search.errors.update({(0,): 2.0, (1,): 1.05, (2,): 1.0})
-    assert (search.best(), search.best(margin=0.1)) == ((2,), (1,))
+def picked(guesses, errors, chance):
+    surrogate = SimpleNamespace(log_error=guesses.get, levels=range(100))
+    search = Search(surrogate, surrogate, 1, chance)
+    search.errors.update(errors)
+    return search.best()
+
+
+def test_a_noisy_trial_overrules_only_a_slight_preference():
+    errors = {(10,): 1.06, (12,): 1.0}
+    assert picked({(10,): 0.0, (12,): 0.1}, errors, chance=0.0) == (12,)
+    assert picked({(10,): 0.0, (12,): 0.1}, errors, chance=0.07) == (10,)
+    assert picked({(10,): 0.0, (12,): 0.005}, errors, chance=0.07) == (12,)
+
+
+def test_like_grids_pool_their_trials():
+    errors = {(10,): 1.1, (11,): 0.95, (12,): 1.1, (50,): 1.0, (51,): 1.0}
+    assert picked(dict.fromkeys(errors, 0.0), errors, chance=0.07)[0] >= 50

@@ -62,7 +62,8 @@ def fit(
     trial_samples, trials = _trials(len(job.seeds))
     surrogates = surrogate_on(len(job.seeds)), surrogate_on(trial_samples)
     records = [record[: teacher.plan.nfe + 2] for record in records]
-    searches = {nfe: Search(*surrogates, nfe) for nfe in budgets}
+    chance = SPREAD * (1 / trial_samples - 1 / len(job.seeds)) ** 0.5
+    searches = {nfe: Search(*surrogates, nfe, chance) for nfe in budgets}
 
     def grid(nodes: Nodes) -> list[Level]:
         return [*(levels[node] for node in nodes), teacher.plan.end]
@@ -82,8 +83,7 @@ def fit(
             search.errors[nodes] = float(trial["error"])
             for surrogate in surrogates:
                 surrogate.learn(nodes, trial)
-    margin = SPREAD * (1 / trial_samples - 1 / len(job.seeds)) ** 0.5  # a standard error
-    best = processes.gather([search.best(margin) for search in searches.values()])[0]
+    best = processes.gather([search.best() for search in searches.values()])[0]
     return {len(n): fitted_plan(fitted(n, len(job.seeds)), grid(n), bands, axes) for n in best}
 
 

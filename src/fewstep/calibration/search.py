@@ -13,10 +13,10 @@ from fewstep.store import Arrays
 
 Nodes = tuple[int, ...]  # a grid, as ascending indices into the candidates
 
-HARM = 0.5  # the share of a call's scatter that counts, as the next call cancels some
+HARM = 0.7  # the share of the scatter from a passing slip that the next call leaves uncancelled
 USUAL_SCATTER, MOST_SCATTER = 0.65, 0.9  # what exceeds the second is mostly harmless
-# In the log of the error: how far off the surrogate may be, and how much a trial is by chance.
-DOUBT, NOISE = 0.25, 0.02
+# In the log of the error: how far off the surrogate may be, and a trial at the least.
+DOUBT, LEAST_CHANCE = 0.25, 0.02
 REACH = 0.075  # the share of the candidates over which a trial says something
 DARING = 0.5  # standard deviations of doubt that count in a grid's favour
 
@@ -45,7 +45,8 @@ class Surrogate:
 
     Off the teacher's trajectory by d, the model is taken to move its prediction by a gain times d
     in each band, plus a scatter: a share of that move which no fit can foresee. Every array is
-    then a short vector of coordinates in the span of the teacher's record.
+    then a short vector of coordinates in the span of the teacher's record. The lasting part of a
+    slip, which the call on it does not reveal, is scattered again by every later call.
     """
 
     def __init__(
@@ -84,16 +85,20 @@ class Surrogate:
             vector = vector - _project(basis[:, :count], vector)
             basis[:, count] = vector / np.sqrt(_dot(vector, vector) + 1e-20)[:, None]
 
+        def missed(count: int, node: int) -> Floats:
+            state = np.hstack([self._states[node], pad])
+            return _project(basis[:, :count], state) - state
+
         extend(0, np.hstack([self._states[0], pad]))
-        slip = np.zeros_like(basis[:, 0])
+        slip = lasting = np.zeros_like(basis[:, 0])
         for index, (node, following) in enumerate(zip(nodes, (*nodes[1:], -1), strict=True)):
-            effect = self._gains.values[node][:, None] / (self._alpha[node] or np.inf) * slip
-            scatter = HARM * self._scatter.values[node]
-            effect[:, size + index] = scatter * np.sqrt(_dot(effect, effect))
+            gains, alpha = self._gains.values[node], self._alpha[node] or np.inf
+            effect = gains[:, None] / alpha * slip
+            harmful = HARM**2 * _dot(effect, effect) + gains**2 * _dot(lasting, lasting)
+            effect[:, size + index] = self._scatter.values[node] * np.sqrt(harmful)
             effect[:, :size] += self._data[node] if index else self._first_data[node]
             extend(index + 1, effect)
-            target = np.hstack([self._states[following], pad])
-            slip = _project(basis[:, : index + 2], target) - target
+            slip, lasting = missed(index + 2, following), missed(index + 2, node) / alpha
         return math.log(np.sum(slip**2) + 1e-60) / 2
 
 
@@ -105,45 +110,43 @@ class Search:
     `twin` of the surrogate that is built on the same few, and shares those leanings.
     """
 
-    def __init__(self, surrogate: Surrogate, twin: Surrogate, nfe: int) -> None:
+    def __init__(self, surrogate: Surrogate, twin: Surrogate, nfe: int, chance: float) -> None:
+        """`chance` is the standard error that few samples leave in the log of a trial's error."""
         self._surrogate, self._twin, self._nfe = surrogate, twin, nfe
+        self._chance = max(chance, LEAST_CHANCE)
         self.errors: dict[Nodes, float] = {}
 
-    def _misjudged(self, nodes: Nodes) -> float:
-        return math.log(self.errors[nodes] + 1e-30) - self._twin.log_error(nodes)
-
-    def best(self, margin: float = 0.0) -> Nodes:
-        """The surrogate, which sees every sample, decides among trials within `margin`."""
-        guessed = {nodes: self._surrogate.log_error(nodes) for nodes in self.errors}
-        found = {nodes: guess + self._misjudged(nodes) for nodes, guess in guessed.items()}
-        least = min(found.values())
-        return min((n for n in found if found[n] <= least + margin), key=guessed.__getitem__)
+    def best(self) -> Nodes:
+        """Like grids pool their trials, so one lucky trial does not decide."""
+        return min(self.errors, key=self._forecast(daring=0))
 
     def proposal(self) -> Nodes:
-        count = len(self._surrogate.levels)
         if not self.errors:
-            even = np.arange(self._nfe) * max(0.9 * count / self._nfe, 1)
+            even = np.arange(self._nfe) * max(0.9 * len(self._surrogate.levels) / self._nfe, 1)
             return self._descend(self._surrogate.log_error, tuple(map(int, even)))
-        tried = np.array(list(self.errors))
+        hope = self._forecast(DARING)
+        return self._descend(lambda n: math.inf if n in self.errors else hope(n), self.best())
+
+    def _forecast(self, daring: float) -> Callable[[Nodes], float]:
+        """Of a grid's log error, up to a constant, less `daring` standard deviations of doubt."""
+        tried, reach = np.array(list(self.errors)), REACH * len(self._surrogate.levels)
 
         def covariance(nodes: Nodes) -> Floats:
-            distances = np.square((tried - nodes) / (REACH * count)).sum(1)
-            return np.asarray(DOUBT**2 * np.exp(-distances / 2))
+            return np.asarray(DOUBT**2 * np.exp(-np.square((tried - nodes) / reach).sum(1) / 2))
 
-        misjudged = np.array(list(map(self._misjudged, self.errors)))
+        found = np.log(np.array(list(self.errors.values())) + 1e-30)
+        misjudged = found - list(map(self._twin.log_error, self.errors))
         known = np.array([covariance(nodes) for nodes in self.errors])
-        precision = np.linalg.inv(known + NOISE**2 * np.eye(len(tried)))
+        precision = np.linalg.inv(known + self._chance**2 * np.eye(len(tried)))
 
-        def hope(nodes: Nodes) -> float:
-            if nodes in self.errors:
-                return math.inf
+        def forecast(nodes: Nodes) -> float:
             near = covariance(nodes)
             share = precision @ near
             doubt = math.sqrt(max(DOUBT**2 - float(share @ near), 0))
             expected = self._surrogate.log_error(nodes) + share @ (misjudged - misjudged.mean())
-            return float(expected - DARING * doubt)
+            return float(expected - daring * doubt)
 
-        return self._descend(hope, self.best())
+        return forecast
 
     def _descend(self, loss: Callable[[Nodes], float], best: Nodes) -> Nodes:
         """By small moves, in ever shorter strides."""

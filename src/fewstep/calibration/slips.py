@@ -8,7 +8,8 @@ import numpy as np
 from fewstep.calibration.space import Space
 from fewstep.schedules import Floats, Level
 
-MOST_FEEDBACK = 0.5
+FEEDBACK, MOST_FEEDBACK = 1.15, 0.7
+INFLATION = 0.02
 
 
 def feedback(start: Level, end: Level) -> float:
@@ -19,7 +20,19 @@ def feedback(start: Level, end: Level) -> float:
     """
     if not (start.alpha and end.beta):
         return 0.0
-    return float(min((end.sigma / start.sigma) ** 1.3, MOST_FEEDBACK) * end.alpha / start.alpha)
+    return float(min(FEEDBACK * end.sigma / start.sigma, MOST_FEEDBACK) * end.alpha / start.alpha)
+
+
+def inflation(start: Level, end: Level, miss: float) -> float:
+    """How much more noise than the teacher's the call at `end` should see, as a share of it.
+
+    Late in a run, part of that noise is about to become detail. No weight can say which part, so a
+    step falls short there, and a little more noise makes up for it. It is held to half of the
+    last step's `miss`, or it would put a floor under the error.
+    """
+    if not (start.alpha and end.beta):
+        return 0.0
+    return float(min(INFLATION / (1 + end.sigma) ** 2, miss / start.alpha / end.sigma / 2))
 
 
 def response_sums(slip: np.ndarray, effect: np.ndarray, space: Space) -> Floats:

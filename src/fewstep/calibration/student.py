@@ -12,7 +12,7 @@ from fewstep.bands import Bands
 from fewstep.calibration.job import Job
 from fewstep.calibration.nonlinear import Corrector, Step
 from fewstep.calibration.regression import emphasis, least_squares, mean_error
-from fewstep.calibration.slips import Response, feedback, response_sums
+from fewstep.calibration.slips import Response, feedback, inflation, response_sums
 from fewstep.calibration.space import Space
 from fewstep.calibration.teacher import Teacher, combined
 from fewstep.corrections import Gate, Recall
@@ -84,12 +84,12 @@ class _Batch:
     ) -> tuple[np.ndarray, Floats]:
         """The step's inputs stacked with its target, and the sums of the call's response.
 
-        `truths` weigh the record into the teacher's state, prediction and next state. The target
-        lies `against` times the call's unmeant slip to the other side of that state.
+        `truths` are from `_truths`. The target is the teacher's next state with its surplus noise,
+        less `against` times the call's unmeant slip.
         """
-        true_state, true_data, target = combined(truths, self._record)
+        true_state, true_data, target, surplus = combined(truths, self._record)
         slip, effect = self._state - true_state, self._history[index] - true_data
-        self._meant = against * (self._meant - slip)
+        self._meant = surplus + against * (self._meant - slip)
         target += self._meant - keep * self._state
         stack = np.stack([*(self._history[i] for i in sources), target])
         return stack, response_sums(slip, effect, self._space)
@@ -103,6 +103,14 @@ class _Batch:
     def correct(self, index: int, correction: np.ndarray) -> None:
         self._history[correction_of(index)] = self._space.forward(correction)
         self._guess += correction
+
+
+def _truths(teacher: Teacher, start: Level, end: Level, miss: float) -> Floats:
+    """Weights on a record: the state, prediction, next state, and the noise to add to that."""
+    following = teacher.state_weights(end)
+    noise = following - end.alpha * teacher.data_weights(end) if end.beta else 0 * following
+    reads = teacher.state_weights(start), teacher.data_weights(start)
+    return np.stack([*reads, following, inflation(start, end, miss) * noise])
 
 
 def fit_student(
@@ -120,7 +128,7 @@ def fit_student(
     result holds each call's response. `seeds` are the job's, or the first of them.
     """
     fit: Arrays = {}
-    responses, shares = [], job.first(len(seeds), records)
+    responses, shares, error = [], job.first(len(seeds), records), 0.0
     with ExitStack() as stack:
         batches = []
         for share, record in shares.items():
@@ -131,8 +139,7 @@ def fit_student(
                 batch.call(index)
                 job.spend(len(share))
             ddim, sources = kernel(start, end), _sources(index, corrector is not None)
-            reads = teacher.state_weights(start), teacher.data_weights(start)
-            truths = np.stack([*reads, teacher.state_weights(end)])
+            truths = _truths(teacher, start, end, error)
             # An opening's level is too far from the next for their answers to cancel.
             against = feedback(start, end) if index else 0.0
             compared = [b.compared(index, truths, sources, ddim.keep, against) for b in batches]
@@ -154,8 +161,9 @@ def fit_student(
                 for batch, miss, correction in zip(batches, misses, sums, strict=True):
                     batch.correct(index, correction)
                     miss -= correction
+            error = mean_error(misses, job.processes)[0]
     fit["gains"], fit["scatter"] = map(np.array, zip(*responses, strict=True))
-    fit["error"] = np.array(mean_error(misses, job.processes)[0])
+    fit["error"] = np.array(error)
     return fit
 
 
