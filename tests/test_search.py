@@ -8,7 +8,7 @@ import pytest
 import fewstep
 from fewstep.bands import Bands, Layout
 from fewstep.calibration.search import Search, _Profile
-from fewstep.calibration.slips import Response, response_sums
+from fewstep.calibration.slips import Response, inflation, response_sums
 from fewstep.calibration.space import Space
 from fewstep.processes import Processes
 from tests.exact import SCHEDULES, normal, rms
@@ -32,6 +32,12 @@ def test_opposite_slips_cancel(monkeypatch):
     aimed = error()
     monkeypatch.setattr("fewstep.calibration.slips.MOST_FEEDBACK", 0.0)
     assert aimed < 0.9 * error()
+
+
+def test_surplus_noise_vanishes_with_the_error():
+    start, end = FLOW.level(0.3), FLOW.level(0.2)
+    none, slight, most = (inflation(start, end, miss) for miss in (0.0, 1e-5, 1.0))
+    assert none == 0 < slight < 1e-4 < most < 0.02
 
 
 def test_a_known_response_is_recovered():
