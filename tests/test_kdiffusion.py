@@ -1,3 +1,6 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -92,6 +95,25 @@ def test_a_calibration(k_diffusion, denoiser, made_on):
     assert error < 0.3 * rms(fewstep.k_sample(denoiser, x, sigmas), exact)
     with pytest.raises(ValueError, match="pure noise"):
         fewstep.k_sample(denoiser, x, sigmas / 2, solver=tuned)
+
+
+@pytest.mark.parametrize("host", ["ComfyUI", "web UI"])
+def test_a_calibration_refuses_guidance_far_above_its_own(host):
+    model = MIXTURE.model(SCHEDULES["flow"])
+    unnamed = fewstep.calibrate(model, (2, 4, 4), 3, samples=16, progress=False)
+    guided = replace(unnamed, guidance={"scale": 3.0, "rescale": 0.5})
+
+    def draw(solver, scale):
+        def denoiser(x, sigma, cond_scale=None):
+            return model.net(x, sigma)
+
+        denoiser.inner_model = SimpleNamespace(cfg=scale) if host == "ComfyUI" else None
+        extra_args = {"cond_scale": scale} if host == "web UI" else {}
+        return fewstep.k_sample(denoiser, NOISE, torch.linspace(1, 0, 4), extra_args, solver=solver)
+
+    assert torch.equal(draw(guided, 6), draw(unnamed, 7.5))
+    with pytest.raises(ValueError, match="up to scale 6"):
+        draw(guided, 7.5)
 
 
 def test_a_shifted_flow_needs_no_option():

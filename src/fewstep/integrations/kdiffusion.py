@@ -1,6 +1,7 @@
 """Samplers with k-diffusion's signature, as ComfyUI and its kin call them."""
 
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 from tqdm.auto import trange
@@ -40,6 +41,7 @@ def k_sample(
     assumed = flow is None and max(boundaries) <= 1
     if isinstance(solver, Calibration):
         solver.check_shape(tuple(x.shape[1:]))
+        _check_guidance(solver, model, extra_args or {})
         plan, flow = _calibrated(solver, boundaries)
         start = plan.levels[0] if solver.top.alpha == 1 else solver.top  # EDM scales its noise
         state = state * (start.beta / boundaries[0])
@@ -77,6 +79,16 @@ def k_sample(
                 callback({"x": given, "denoised": denoised, **where})
             state = run.step(state, denoised)
     return finished(state, dtype, TORCH)
+
+
+def _check_guidance(calibration: Calibration, model: object, extra_args: dict[str, Any]) -> None:
+    """The web UI passes its scale as an argument, and ComfyUI keeps it on the model's guider.
+
+    A calibration that names no scale may have had one inside its network, so it is not checked.
+    """
+    scale = extra_args.get("cond_scale", getattr(getattr(model, "inner_model", None), "cfg", None))
+    if isinstance(scale, Real) and "scale" in calibration.guidance:
+        calibration.check_guidance({**calibration.guidance, "scale": scale})
 
 
 def _calibrated(calibration: Calibration, boundaries: list[float]) -> tuple[Plan, bool]:
