@@ -132,6 +132,14 @@ def test_a_file_of_format_1_still_samples():
     )
 
 
+def test_a_file_of_format_2_still_samples():
+    stored = fewstep.load(Path(__file__).parent / "format-2.safetensors")
+    result = fewstep.sample(PORTABLE, normal(512, 2, 2, 2, seed=3), solver=stored)
+    np.testing.assert_allclose(
+        result[0, 0], [[0.116499, -2.181556], [-0.695111, -1.188257]], atol=1e-6
+    )
+
+
 def test_two_processes_match_one(portable, tmp_path, monkeypatch):
     """The trials fill one batch, so one process has no share of them."""
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent.parent))

@@ -7,12 +7,13 @@ import pytest
 
 import fewstep
 from fewstep.bands import Bands, Layout
+from fewstep.calibration import banded
 from fewstep.calibration.search import Search, _Profile
 from fewstep.calibration.slips import Response, inflation, response_sums
 from fewstep.calibration.space import Space
 from fewstep.processes import Processes
 from tests.exact import SCHEDULES, normal, rms
-from tests.test_calibration import NOISE, SHAPE, calibrate
+from tests.test_calibration import MIXTURE, NOISE, SHAPE, calibrate
 
 FLOW = SCHEDULES["flow"]
 
@@ -32,6 +33,18 @@ def test_opposite_slips_cancel(monkeypatch):
     aimed = error()
     monkeypatch.setattr("fewstep.calibration.slips.MOST_FEEDBACK", 0.0)
     assert aimed < 0.9 * error()
+
+
+def test_a_plan_opens_where_the_model_was_asked(monkeypatch):
+    measured, opening = {FLOW.t_noise}, banded._opening
+
+    def noted(job, level, seeds):
+        measured.add(level.time)
+        return opening(job, level, seeds)
+
+    monkeypatch.setattr(banded, "_opening", noted)
+    plans = calibrate(MIXTURE.model(FLOW), nfe=[4, 6, 8]).plans.values()
+    assert {FLOW.t_noise} != {plan.levels[0].time for plan in plans} <= measured
 
 
 def test_surplus_noise_vanishes_with_the_error():

@@ -18,7 +18,7 @@ from fewstep.store import Arrays
 
 FITS = 3  # what a budget may cost, in runs on every sample
 # The first call sees the start noise, but says more about the sample if told a lower sigma.
-OPENING_SIGMAS = (80, 40, 20, 12, 8, 5)
+OPENING_SIGMAS = (80, 50, 32, 20, 12, 8, 5)
 SPREAD = 0.3  # between samples, in the log of the ratio of two good grids' errors
 FILE_BYTES = 940_000  # which leaves room for the description in 1 MB
 

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy.interpolate import make_interp_spline
 
 from fewstep.calibration.teacher import Teacher
 from fewstep.schedules import Floats, Level, Schedule
@@ -60,9 +59,9 @@ class Surrogate:
         ends = [*levels, teacher.plan.end]
         self._states = np.tensordot([teacher.state_weights(e) for e in ends], record, (1, 1))
         self._data = np.tensordot([teacher.data_weights(e) for e in levels], record, (1, 1))
-        self.openings, firsts = (0, *openings), [self._data[0], *opened.swapaxes(0, 1)]
-        between = make_interp_spline(self.openings, firsts, k=min(len(openings), 1))
-        self._first_data = between(range(self.openings[-1] + 1))
+        # Not interpolated: a blend of two answers is better than any that the model would give.
+        firsts = self._data[0], *opened.swapaxes(0, 1)
+        self.openings = dict(zip((0, *openings), firsts, strict=True))
         self._alpha = np.array([level.alpha for level in levels])
         # Until they are measured, take the gains of the best linear denoiser.
         slopes = _dot(self._data, self._states[:-1]) / (
@@ -96,7 +95,7 @@ class Surrogate:
             effect = gains[:, None] / alpha * slip
             harmful = HARM**2 * _dot(effect, effect) + gains**2 * _dot(lasting, lasting)
             effect[:, size + index] = self._scatter.values[node] * np.sqrt(harmful)
-            effect[:, :size] += self._data[node] if index else self._first_data[node]
+            effect[:, :size] += self._data[node] if index else self.openings[node]
             extend(index + 1, effect)
             slip, lasting = missed(index + 2, following), missed(index + 2, node) / alpha
         return math.log(np.sum(slip**2) + 1e-60) / 2
@@ -150,7 +149,7 @@ class Search:
 
     def _descend(self, loss: Callable[[Nodes], float], best: Nodes) -> Nodes:
         """By small moves, in ever shorter strides."""
-        count, openings = len(self._surrogate.levels), self._surrogate.openings
+        count, openings = len(self._surrogate.levels), list(self._surrogate.openings)
         loss = functools.cache(loss)
         for stride in (8, 4, 2, 1):
             improved = True
@@ -158,7 +157,7 @@ class Search:
                 improved = False
                 for move in range(4 * len(best) + len(openings)):
                     trial = _moved(best, move, stride, openings)
-                    valid = 0 <= trial[0] <= openings[-1] and np.all(np.diff([*trial, count]) > 0)
+                    valid = trial[0] in openings and np.all(np.diff([*trial, count]) > 0)
                     if valid and loss(trial) < loss(best) - 5e-4:
                         best, improved = trial, True
         return best

@@ -9,6 +9,7 @@ from fewstep.calibration.space import Space
 from fewstep.schedules import Floats, Level
 
 FEEDBACK, MOST_FEEDBACK = 1.15, 0.7
+SETTLED = 0.07  # below this sigma little is left to decide, so all levels count as near
 INFLATION = 0.02
 
 
@@ -20,7 +21,8 @@ def feedback(start: Level, end: Level) -> float:
     """
     if not (start.alpha and end.beta):
         return 0.0
-    return float(min(FEEDBACK * end.sigma / start.sigma, MOST_FEEDBACK) * end.alpha / start.alpha)
+    nearness = (end.sigma + SETTLED) / (start.sigma + SETTLED)
+    return float(min(FEEDBACK * nearness, MOST_FEEDBACK) * end.alpha / start.alpha)
 
 
 def inflation(start: Level, end: Level, miss: float) -> float:
