@@ -28,6 +28,7 @@ from fewstep.calibration.teacher import teacher_plan
 from fewstep.comparison import Runner
 from fewstep.comparison.contenders import entries, plan_entry
 from fewstep.metrics import calls_to_reach, sample_errors
+from fewstep.model_subject import seeded_noise
 from fewstep.pictures import tiled
 
 PROBLEM = cifar()
@@ -97,6 +98,19 @@ def more_images():
     show("256 more images", header, rows)
 
 
+def half_precision():
+    """The calibration was fitted in float32. Here only the network is narrower."""
+    unet = diffusers.UNet2DModel.from_pretrained(CIFAR).to(torch.bfloat16)
+    narrow = fewstep.Model(lambda x, t: unet(x.bfloat16(), t).sample, PROBLEM.subject.schedule)
+    noise = torch.from_numpy(seeded_noise(CONVERGED.shape[1:], range(PROBLEM.samples)))
+    rows = []
+    for solver, nfe in ((TUNED[5], 5), (TUNED[10], 10), ("auto", 10), ("auto", 20)):
+        result = fewstep.sample(narrow, noise, nfe, solver=solver).numpy()
+        name = "`auto`" if solver == "auto" else "calibrated"
+        rows.append([name, nfe, f"{sample_errors(result, CONVERGED).mean():.4f}"])
+    show("The network in bfloat16", ["sampler", "calls", "error"], rows)
+
+
 def throughput():
     """DDPMPipeline passes a generator, which diffusers' UniPC and DEIS do not accept."""
 
@@ -144,4 +158,5 @@ if __name__ == "__main__":
     picture()
     quality()
     more_images()
+    half_precision()
     throughput()
