@@ -16,9 +16,10 @@ def net(x, t, cond=None):
     return torch.tanh(x + shift) * (1 + t.reshape(-1, 1, 1) / 100) / 2
 
 
-def compiled(function):
+def compiled(function, backend="aot_eager"):
+    pytest.importorskip("torch", minversion="2.13")
     torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, backend="aot_eager")
+    return torch.compile(function, fullgraph=True, backend=backend)
 
 
 @pytest.fixture(scope="module")
