@@ -16,10 +16,9 @@ def net(x, t, cond=None):
     return torch.tanh(x + shift) * (1 + t.reshape(-1, 1, 1) / 100) / 2
 
 
-def compiled(function, backend="aot_eager"):
-    pytest.importorskip("torch", minversion="2.13")
+def compiled(function):
     torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, backend=backend)
+    return torch.compile(function, fullgraph=True, backend="aot_eager")
 
 
 @pytest.fixture(scope="module")

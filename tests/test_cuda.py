@@ -9,7 +9,6 @@ import torch
 import fewstep
 from tests.exact import SCHEDULES
 from tests.pipelines import SD_CONFIG, call, stable_diffusion
-from tests.test_compile import compiled
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 SHAPE = (4, 16, 16)
@@ -124,7 +123,8 @@ def test_guidance_and_thresholding_compile_and_capture():
 
     x = torch.randn(3, *SHAPE, device="cuda")
     torch.testing.assert_close(replayed(draw, x), draw(x))
-    torch.testing.assert_close(compiled(draw, "inductor")(x), draw(x), atol=1e-4, rtol=0)
+    pytest.importorskip("torch", minversion="2.13")  # CUDA images ship older compilers
+    torch.testing.assert_close(torch.compile(draw, fullgraph=True)(x), draw(x), atol=1e-4, rtol=0)
 
 
 def test_calibrating_a_half_precision_pipeline():

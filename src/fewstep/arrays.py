@@ -5,12 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 Array = Any
-F = TypeVar("F")
 Terms = Sequence[tuple[int, Any]]  # (slot, weight), the weight a float or an array
 
 
@@ -284,7 +283,7 @@ def backend_of(x: Array) -> Backend:
     raise TypeError(f"Expected a PyTorch, NumPy or JAX array, not {type(x).__name__}.")
 
 
-def constant_when_compiled(function: F) -> F:
+def constant_when_compiled[F](function: F) -> F:
     """torch.compile calls `function` once, while tracing, and keeps the result.
 
     This is the mark that torch.compiler.assume_constant_result sets, without importing PyTorch.

@@ -1,11 +1,9 @@
 """Sharing work between the processes of a torch.distributed group, or running alone."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-
-T = TypeVar("T")
 
 
 class Processes:
@@ -20,10 +18,10 @@ class Processes:
             self._distributed = group
             self.rank, self.count = group.get_rank(), group.get_world_size()
 
-    def share(self, jobs: Sequence[T]) -> Sequence[T]:
+    def share[T](self, jobs: Sequence[T]) -> Sequence[T]:
         return jobs[self.rank :: self.count]
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         if self._distributed is None:
             return [value]
         values = [value] * self.count

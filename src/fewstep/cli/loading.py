@@ -63,9 +63,9 @@ class ModelOptions:
         return {"seed": self.seed, "dtype": self.dtype, **self.inputs()}
 
     def _device(self) -> torch.device:
-        found = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
         try:
-            device = torch.device(self.device or found or "cpu")
+            device = torch.device(self.device or accelerator or "cpu")
             if device.type == "cuda" and device.index is None:
                 device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
             torch.zeros(1, device=device)
