@@ -118,6 +118,10 @@ class Jax(Backend):
 
         return sys.modules["jax"].jit(total)
 
+    @cached_property
+    def _full(self) -> Any:
+        return sys.modules["jax"].jit(self.xp.full, static_argnums=(0, 2))
+
     @property
     def xp(self) -> Any:
         return sys.modules["jax"].numpy
@@ -129,6 +133,10 @@ class Jax(Backend):
         # Under jit, a constant that was traced could not be cached.
         with sys.modules["jax"].ensure_compile_time_eval():
             return self.xp.asarray(values, dtype=like.dtype)
+
+    def times(self, time: float, like: Array) -> Array:
+        """Outside jit, the plain `full` costs more than the rest of a small step."""
+        return self._full((like.shape[0],), time, like.dtype)
 
     def combine(self, slots: Mapping[int, Array], terms: Terms, overwrite: bool = False) -> Array:
         """Outside jit, each operation costs a dispatch and an array, so fuse them."""
