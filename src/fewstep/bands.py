@@ -97,7 +97,7 @@ class Bands:
         rings = np.minimum(np.sqrt(frequency / (frequency.max() or 1)) * RINGS, RINGS - 1)
         groups = np.arange(channels) * min(channels, MOST_GROUPS) // channels
         labels = groups[:, None, None, None] * RINGS + rings.astype(int)
-        return np.unique(labels, return_inverse=True)[1].reshape(labels.shape)
+        return np.asarray(np.unique_inverse(labels).inverse_indices)
 
     def labels(self) -> np.ndarray:
         """The band of every coefficient of the canvas."""

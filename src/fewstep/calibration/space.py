@@ -41,14 +41,15 @@ class Space:
         self.low = np.moveaxis(block, 1, 0).reshape(canvas[1], -1)
 
     def forward(self, x: np.ndarray) -> np.ndarray:
-        return np.take(self._transform.forward(x).reshape(len(x), -1), self._order, axis=1)
+        return np.asarray(self._transform.forward(x).reshape(len(x), -1).take(self._order, axis=1))
 
     def inverse(self, rows: np.ndarray) -> np.ndarray:
         coefficients = rows.take(self._back, axis=1).reshape(-1, *self.bands.layout.canvas)
         return np.asarray(self._transform.inverse(coefficients))
 
     def band_products(self, a: np.ndarray, b: np.ndarray) -> Floats:
-        return np.add.reduceat(np.einsum("nc,nc->c", a, b), self._starts, dtype=np.float64)
+        products: np.ndarray = np.einsum("nc,nc->c", a, b)
+        return np.add.reduceat(products, self._starts, dtype=np.float64)
 
     def means(self, stacks: Sequence[np.ndarray], weights: Sequence[Floats]) -> Floats:
         """Of each array in a stack, over its samples, in the columns that offsets cover."""
