@@ -63,7 +63,8 @@ class ModelSubject(Subject):
     def describe(self) -> str:
         settings = self.schedule, self.predicts, self.threshold, self.guidance, self._layout
         weights = weights_checksum([self.model.net])
-        return repr((*settings, self._like.dtype, digest(self._cond), weights))
+        conditions = digest([self._cond, getattr(self.model.guidance, "null", None)])
+        return repr((*settings, self._like.dtype, conditions, weights))
 
     def _output(self, x: np.ndarray, level: Level, seeds: Sequence[int]) -> np.ndarray:
         backend, target = self._backend, target_mix(self.predicts, self.schedule, level)

@@ -21,10 +21,13 @@ class Store:
         self.folder: Path | None = None
         if folder is None:
             return
+        if isinstance(folder, bool):
+            raise ValueError(f"Give a folder to keep finished work in, or None, not {folder}.")
         probe = subject.probe()
-        settings = Path(folder).expanduser() / _short_hash(subject.describe().encode())
+        name = _short_hash(repr((subject.describe(), probe.shape)).encode())
+        settings = Path(folder).expanduser() / name
         # Compared loosely, as accelerators do not repeat to the last bit.
-        for known in sorted(settings.glob("*/probe.safetensors")):
+        for known in filter(_is_whole, sorted(settings.glob("*/probe.safetensors"))):
             stored = safetensors.numpy.load_file(known)["probe"]
             if np.linalg.norm(stored - probe) <= 1e-4 * np.linalg.norm(probe):
                 self.folder = known.parent
@@ -34,7 +37,7 @@ class Store:
         self.put("probe", {"probe": probe})
 
     def has(self, name: str) -> bool:
-        return self.folder is not None and (self.folder / f"{name}.safetensors").exists()
+        return self.folder is not None and _is_whole(self.folder / f"{name}.safetensors")
 
     def put(self, name: str, arrays: Arrays) -> None:
         if self.folder is not None:
@@ -47,6 +50,15 @@ class Store:
         arrays = compute()
         self.put(name, arrays)
         return arrays
+
+
+def _is_whole(path: Path) -> bool:
+    """An interrupted copy of the folder leaves pieces that are cut short."""
+    try:
+        with safetensors.safe_open(path, "numpy"):
+            return True
+    except (FileNotFoundError, safetensors.SafetensorError):
+        return False
 
 
 def _short_hash(content: bytes) -> str:

@@ -20,6 +20,8 @@ from fewstep.thresholds import Threshold
 # Yields a state and its data prediction at each level, and is sent the next state.
 Calls = Generator[tuple[np.ndarray, np.ndarray], np.ndarray, None]
 
+PROBE_CALLS = 32
+
 
 class Subject(ABC):
     """A seed fixes a sample's start noise, and picks its condition from the list."""
@@ -81,6 +83,12 @@ class Subject(ABC):
     def plan(self, nfe: int | None, solver: SolverLike = "auto", grid: GridLike = None) -> Plan:
         return make_plan(self.schedule, self.predicts, nfe, solver, grid)
 
+    def within_table(self, calls: int) -> int:
+        """A model that takes few whole times only is stepped through every one of them."""
+        if self.schedule.integer is False:
+            return calls
+        return min(calls, int(self.plan(1).levels[0].time) + 1)
+
     def steps(self, plan: Plan, seeds: Sequence[int]) -> Iterator[tuple[np.ndarray, ...]]:
         """Run a plan. Each call gives its state, its data prediction and the next state."""
         with closing(self.calls(plan.levels[:-1], seeds)) as calls:
@@ -102,7 +110,10 @@ class Subject(ABC):
     def probe(self) -> np.ndarray:
         """A few quick samples, which tell networks apart even if their weights are out of reach."""
         batches = self.batches(range(min(self.conditions, 16)))
-        return np.concatenate([self.solve(self.plan(3, "ddim", "lambda"), b) for b in batches])
+        quick = [self.solve(self.plan(3, "ddim", "lambda"), b) for b in batches]
+        # A guidance interval, an adapter or an expert may act on a few levels only.
+        dense = self.solve(self.plan(self.within_table(PROBE_CALLS), "ddim", "bell"), range(1))
+        return np.concatenate([*quick, dense])
 
     def to_data(self, x: np.ndarray, output: np.ndarray, level: Level) -> np.ndarray:
         target = target_mix(self.predicts, self.schedule, level)

@@ -20,9 +20,7 @@ _NODES, _WEIGHTS = roots_sh_legendre(8)
 
 
 def teacher_plan(subject: Subject, calls: int) -> Plan:
-    """A model that takes few whole times only is stepped through every one of them."""
-    if subject.schedule.integer is not False:
-        calls = min(calls, int(subject.plan(1).levels[0].time) + 1)
+    calls = subject.within_table(calls)
     plan = subject.plan(calls, "auto", Bell())
     if not subject.schedule.discrete or calls == 1:
         return plan
