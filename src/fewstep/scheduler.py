@@ -56,7 +56,8 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
     def __init__(self, **config: Any) -> None:
         self.register_to_config(**config)  # type: ignore[no-untyped-call]
         self._source_config, self._source = self.config, Source(config)
-        self.solver: SolverLike = config["_solver"]
+        self.solver: SolverLike = saving.decode("solver", config["_solver"])
+        self.grid: GridLike = saving.decode("grid", config["_grid"])
         self._sessions: dict[int, _Session] = {}
         self._latest: Timeline | None = None
 
@@ -86,7 +87,8 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
             raise ValueError("A calibration runs on its own grid: leave out grid.")
         if isinstance(checked := as_grid(grid), tuple):
             grid = checked
-        ours = {"_class_name": "Scheduler", "_source_class": name, "_solver": solver, "_grid": grid}
+        ours = {"_class_name": "Scheduler", "_source_class": name}
+        ours |= {"_solver": saving.held(solver), "_grid": saving.held(grid)}
         return cls(**{**config, **overrides, **ours})
 
     @classmethod
@@ -111,9 +113,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         source = self.config["_source_class"]
-        return (
-            f"fewstep.Scheduler(for {source}, solver={self.solver!r}, grid={self.config['_grid']})"
-        )
+        return f"fewstep.Scheduler(for {source}, solver={self.solver!r}, grid={self.grid})"
 
     def __len__(self) -> int:
         return int(self.config["num_train_timesteps"])
@@ -248,7 +248,7 @@ def _timeline(scheduler: Scheduler, device: Any, *arguments: Any) -> Timeline:
     source, solver, request = scheduler.source, scheduler.solver, read_request(*arguments)
     if isinstance(solver, Calibration):
         check_calling_pipeline(solver, scheduler)
-    plan = plan_request(source, solver, scheduler.config["_grid"], request)
+    plan = plan_request(source, solver, scheduler.grid, request)
     return timeline_at(source, plan.levels, device, request)
 
 
@@ -263,7 +263,7 @@ def _program(
     x: torch.Tensor,
 ) -> Program:
     source, solver, request = scheduler.source, scheduler.solver, Request(*arguments)
-    schedule, grid = source.schedule(request.mu), scheduler.config["_grid"]
+    schedule, grid = source.schedule(request.mu), scheduler.grid
     if eta:
         if isinstance(solver, Calibration) or not isinstance(as_solver(solver), DDIM):
             raise ValueError(f"eta={eta} needs solver='ddim', not {solver!r}.")

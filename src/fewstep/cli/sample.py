@@ -52,7 +52,7 @@ def run(
             "config": _digest(
                 [item for item in sorted(scheduler.config.items()) if item[0][0] != "_"]
             ),
-            "grid": repr(as_grid(scheduler.config["_grid"])),
+            "grid": repr(as_grid(scheduler.grid)),
         }
         output.claim(options.identity() | method, overwrite)
 

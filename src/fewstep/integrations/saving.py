@@ -16,7 +16,22 @@ _CLASSES: dict[str, dict[str, type]] = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class Held:
+    """An object in a config. A stock scheduler that inherits the config saves it by `to_dict`."""
+
+    value: Any
+
+    def to_dict(self) -> str:
+        return repr(self.value)
+
+
+def held(value: Any) -> Any:
+    return value if isinstance(value, str | tuple | None) else Held(value)
+
+
 def encode(value: Any) -> Any:
+    value = value.value if isinstance(value, Held) else value
     if isinstance(value, Calibration):
         return {"file": CALIBRATION_FILE}
     if hasattr(value, "tolist"):
@@ -27,6 +42,8 @@ def encode(value: Any) -> Any:
 
 
 def decode(kind: str, value: Any, folder: Path | None = None) -> Any:
+    if isinstance(value, Held):
+        return value.value
     if not isinstance(value, dict):
         return value
     if "file" not in value:
