@@ -218,6 +218,36 @@ def test_an_interrupted_run_resumes_and_another_model_starts_afresh(tmp_path):
     assert calibrate(other.model, **options).evaluations <= other.rows
 
 
+@pytest.mark.parametrize("change", ["null", "network"])
+def test_a_change_at_middle_levels_alone_starts_afresh(change, tmp_path):
+    schedule = SCHEDULES["sd"]
+
+    def model(mean):
+        def net(x, t, means):
+            means = np.reshape(means, (-1, 1, 1, 1)).astype(x.dtype)
+            means = means + mean * (change == "network" and 400 < t[0] < 600)
+            return Gaussian(means).denoise(x, *schedule.level(t[0])[1:])
+
+        guidance = fewstep.ClassifierFree(4, mean * (change == "null"), interval=(400, 600))
+        return fewstep.Model(net, schedule, "data", guidance=guidance)
+
+    options = {"cond": [0.5], "samples": 16}
+    calibrate(model(0.0), resume=tmp_path, **options)
+    resumed = calibrate(model(1.0), resume=tmp_path, **options)
+    assert resumed.scores == calibrate(model(1.0), **options).scores
+
+
+@pytest.mark.parametrize("piece", ["teacher", "fit", "probe"])
+def test_a_piece_that_is_cut_short_is_computed_again(piece, tmp_path):
+    model = MIXTURE.model(SCHEDULES["sd"])
+    whole = calibrate(model, samples=16, resume=tmp_path)
+    path = next(tmp_path.rglob(f"{piece}*"))
+    content = path.read_bytes()
+    path.write_bytes(content[:-10])
+    assert calibrate(model, samples=16, resume=tmp_path).scores == whole.scores
+    assert path.read_bytes() == content
+
+
 def test_the_largest_file_is_under_a_megabyte(tmp_path):
     from fewstep.calibration.student import _sources
     from fewstep.fitted import Score
@@ -273,6 +303,34 @@ def test_bad_files(tuned, tmp_path):
         fewstep.load(tmp_path / "absent")
 
 
+def test_saving_under_the_home_folder_in_one_that_is_new(tuned, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    tuned.save("~/new/c.safetensors")
+    assert (tmp_path / "new/c.safetensors").is_file()
+    assert fewstep.load("~/new/c.safetensors").scores == tuned.scores
+    with pytest.raises(ValueError, match="new: it is a folder"):
+        tuned.save("~/new")
+
+
+@pytest.mark.parametrize("scalar", [np.float32, torch.tensor])
+def test_settings_that_are_array_scalars_are_saved(scalar, tmp_path):
+    inner = Gaussian().model(SCHEDULES["sd"])
+    model = fewstep.Model(
+        lambda x, t, cond: inner.net(x, t),
+        inner.schedule,
+        "data",
+        threshold=fewstep.Clip(scalar(1.3)),
+        guidance=fewstep.ClassifierFree(scalar(3.3), 0, scalar(0.7), (scalar(100), scalar(900))),
+    )
+    calibration = calibrate(model, nfe=3, samples=8, cond=[1], like=None)
+    calibration.save(tmp_path / "c")
+    results = [
+        fewstep.sample(model, torch.tensor(NOISE), solver=solver, cond=[1] * len(NOISE))
+        for solver in (calibration, fewstep.load(tmp_path / "c"))
+    ]
+    assert rms(*results) < 1e-4
+
+
 def test_a_failed_save_leaves_the_old_file(tuned, tmp_path, monkeypatch):
     path = tmp_path / "c.safetensors"
     path.write_text("old")
@@ -297,6 +355,7 @@ def test_a_failed_save_leaves_the_old_file(tuned, tmp_path, monkeypatch):
         ({"shape": (3, 0)}, "shape"),
         ({"shape": None}, "shape"),
         ({"cond": []}, "at least one"),
+        ({"resume": True}, "Give a folder"),
     ],
 )
 def test_bad_requests_cost_nothing(options, message):

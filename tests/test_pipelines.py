@@ -195,6 +195,19 @@ def test_saving_and_copying(tmp_path, options):
         assert_same(call(other, stable_diffusion, num_inference_steps=5), expected, 1e-6)
 
 
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_saving_after_switching_back_to_a_stock_scheduler(tmp_path, calibrated):
+    pipe, options = ddpm(), {"solver": fewstep.UniPC(), "grid": fewstep.Karras(5)}
+    if calibrated:
+        options = {"solver": fewstep.calibrate(pipe, nfe=3, samples=8, progress=False)}
+    stock = d.DDIMScheduler.from_config(ours(pipe, **options).config)
+    expected = call(pipe, ddpm, stock, num_inference_steps=3)
+    pipe.save_pretrained(tmp_path)
+    loaded = d.DiffusionPipeline.from_pretrained(tmp_path)
+    assert_same(call(loaded, ddpm, num_inference_steps=3), expected)
+    assert ours(loaded).solver == "auto"
+
+
 @pytest.mark.parametrize("build", CASES)
 def test_calibrating_as_a_black_box(build, tmp_path):
     pipe, (cond, arguments) = build(), CASES[build]
@@ -229,7 +242,9 @@ def test_flux_latents_are_unpacked_as_the_pipeline_does():
 
 def test_a_calibration_travels_with_its_pipeline_and_refuses_misuse(tmp_path):
     pipe = stable_diffusion()
-    tuned = fewstep.calibrate(pipe, nfe=4, prompts=["a cat", "a dog"], samples=16, guidance_scale=3)
+    tuned = fewstep.calibrate(
+        pipe, nfe=4, prompts=["a cat", "a dog"], samples=16, guidance_scale=np.float32(3)
+    )
     options = {"num_inference_steps": 4, "guidance_scale": 3}
     expected = call(pipe, stable_diffusion, ours(pipe, solver=tuned), **options)
     pipe.save_pretrained(tmp_path)

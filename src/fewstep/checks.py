@@ -32,6 +32,12 @@ def check_counts(name: str, values: Any, most: int = MAX_NFE) -> list[int]:
     return sorted({check_count(name, each, most) for each in listed})
 
 
+def as_floats(frozen: object, *fields: str) -> None:
+    """A scalar from an array library would bring its type into the arithmetic, and into files."""
+    for field in fields:
+        object.__setattr__(frozen, field, float(getattr(frozen, field)))
+
+
 def check_output_shape(output: Any, x: Any) -> None:
     if output.shape != x.shape:
         raise ValueError(

@@ -11,7 +11,7 @@ import safetensors.numpy
 
 from fewstep.bands import Bands, Layout
 from fewstep.corrections import Gate, Recall
-from fewstep.files import StrPath, write_atomically
+from fewstep.files import StrPath, save_to
 from fewstep.fitted import Calibration, Score
 from fewstep.plan import Plan, Row, Weight
 from fewstep.schedules import Level
@@ -73,7 +73,7 @@ def save(calibration: Calibration, path: StrPath) -> None:
         "description": description,
         "sha256": _checksum(description, tensors),
     }
-    write_atomically(path, safetensors.numpy.save(tensors, metadata))
+    save_to(path, safetensors.numpy.save(tensors, metadata))
 
 
 def _describe(plan: Plan, weights: _Weights) -> dict[str, Any]:
@@ -99,7 +99,8 @@ def _checksum(description: str, tensors: dict[str, np.ndarray]) -> str:
 
 def load(path: StrPath) -> Calibration:
     """Read a file written by `Calibration.save`. No code is run."""
-    if not Path(path).is_file():
+    path = Path(path).expanduser()
+    if not path.is_file():
         raise FileNotFoundError(f"There is no calibration file at {path}.")
     try:
         with safetensors.safe_open(path, "numpy") as file:

@@ -31,6 +31,14 @@ def write_atomically(path: StrPath, content: bytes) -> None:
         file.write(content)
 
 
+def save_to(path: StrPath, content: bytes) -> None:
+    """A result that took long to make is not lost to a `~` or a missing folder."""
+    target = Path(path).expanduser()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    check_writable(target)
+    write_atomically(target, content)
+
+
 def check_writable(path: Path) -> None:
     """Refuse an output file before the work is done, not after."""
     if path.is_dir():

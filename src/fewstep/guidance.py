@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from fewstep.arrays import Array, Backend, backend_of
+from fewstep.checks import as_floats
 from fewstep.schedules import Level
 from fewstep.targets import Mix
 
@@ -44,6 +45,7 @@ class ClassifierFree(Guidance):
     interval: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
+        as_floats(self, "scale", "rescale")
         if not (math.isfinite(self.scale) and 0 <= self.rescale <= 1):
             raise ValueError(
                 f"Need a finite scale and 0 <= rescale <= 1, not {self.scale} and {self.rescale}."
@@ -54,7 +56,8 @@ class ClassifierFree(Guidance):
         return 2 if inside and self.scale != 1 else 1
 
     def settings(self) -> dict[str, Any]:
-        extras = {"rescale": self.rescale, "interval": self.interval and sorted(self.interval)}
+        interval = self.interval is not None and sorted(map(float, self.interval))
+        extras = {"rescale": self.rescale, "interval": interval}
         return scale_settings(self.scale) and {
             **scale_settings(self.scale),
             **{name: value for name, value in extras.items() if value},
@@ -68,7 +71,7 @@ class ClassifierFree(Guidance):
         backend, batch = backend_of(x), x.shape[0]
         both = backend.widen(net(backend.xp.concatenate([x, x]), _with_null(cond, self.null)))
         halves = {0: both[:batch], 1: both[batch:]}
-        guided = backend.combine(halves, ((0, float(self.scale)), (1, 1.0 - self.scale)))
+        guided = backend.combine(halves, ((0, self.scale), (1, 1.0 - self.scale)))
         if not self.rescale:
             return guided
         ratio = _spread(halves[0]) / _spread(guided)

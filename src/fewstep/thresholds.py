@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fewstep.arrays import Array, backend_of
+from fewstep.checks import as_floats
 
 Threshold = Callable[[Array], Array]
 Limits = tuple[Threshold | None, Threshold | None]  # on each data prediction; on the final sample
@@ -16,6 +17,7 @@ class Clip:
     limit: float = 1.0
 
     def __post_init__(self) -> None:
+        as_floats(self, "limit")
         if not self.limit > 0:
             raise ValueError(f"The clipping limit must be positive, not {self.limit}.")
 
@@ -34,6 +36,7 @@ class DynamicThreshold:
     largest: float = float("inf")
 
     def __post_init__(self) -> None:
+        as_floats(self, "quantile", "largest")
         if not (0 < self.quantile <= 1 and self.largest >= 1):
             raise ValueError(f"Need 0 < quantile <= 1 and largest >= 1, but got {self}.")
 

@@ -111,7 +111,7 @@ def compare_subject(
         len(seeds),
         converged.nfe,
         moved,
-        tolerance or 0.05 * spread,
+        float(tolerance or 0.05 * spread),
         results,
         failures,
         [subject.caption(seed) for seed in pictured],

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fewstep.files import StrPath, write_atomically
+from fewstep.files import StrPath, save_to
 
 
 @dataclass(frozen=True)
@@ -111,9 +111,9 @@ class Comparison:
         }
 
     def save_json(self, path: StrPath) -> None:
-        write_atomically(path, json.dumps(self.to_dict(), indent=2).encode())
+        save_to(path, json.dumps(self.to_dict(), indent=2).encode())
 
     def save_html(self, path: StrPath) -> None:
         from fewstep.comparison.page import render  # needs the `report` extra
 
-        write_atomically(path, render(self).encode())
+        save_to(path, render(self).encode())

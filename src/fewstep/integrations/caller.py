@@ -17,12 +17,13 @@ GUIDANCE_ARGUMENTS = {
 
 
 def guidance_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    settings = {
-        name: arguments[argument]
-        for argument, (name, neutral) in GUIDANCE_ARGUMENTS.items()
-        if arguments.get(argument) not in (None, neutral)
-    }
-    if settings.get("second_scale") == arguments.get("guidance_scale"):  # Wan's default
+    settings = {}
+    for argument, (name, neutral) in GUIDANCE_ARGUMENTS.items():
+        value: Any = arguments.get(argument)
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if value not in (None, neutral):
+            settings[name] = value
+    if settings.get("second_scale") == settings.get("scale", 1):  # Wan's default
         settings.pop("second_scale", None)
     return settings
 
