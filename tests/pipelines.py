@@ -171,8 +171,31 @@ def wan():
     )
 
 
+@builder
+def ltx():
+    transformer = d.LTXVideoTransformer3DModel(
+        in_channels=8,
+        out_channels=8,
+        num_attention_heads=1,
+        attention_head_dim=12,
+        cross_attention_dim=12,
+        num_layers=1,
+        caption_channels=8,
+    )
+    blocks = {
+        "block_out_channels": (8,) * 4,
+        "layers_per_block": (1,) * 5,
+        "spatio_temporal_scaling": (True, True, False, False),
+    }
+    decoder = {f"decoder_{name}": value for name, value in blocks.items()}
+    autoencoder = d.AutoencoderKLLTXVideo(latent_channels=8, patch_size=2, **blocks, **decoder)
+    scheduler = d.FlowMatchEulerDiscreteScheduler()
+    return d.LTXPipeline(scheduler, autoencoder, transformer=transformer, **no_text(1))
+
+
 POOLED = {"prompt_embeds": embeds(1, 3, 8), "pooled_prompt_embeds": embeds(1, 8)}
 NEGATIVE = {f"negative_{name}": -value for name, value in POOLED.items()}
+MASKED = {"prompt_embeds": embeds(1, 3, 8), "prompt_attention_mask": torch.ones(1, 3)}
 LATENT = {"output_type": "latent"}
 # For each builder, the arguments that differ by sample, and the others.
 CASES = {
@@ -182,6 +205,7 @@ CASES = {
     sdxl: (POOLED | NEGATIVE, LATENT),
     sd3: (POOLED | NEGATIVE, LATENT),
     flux: (POOLED, {"height": 16, "width": 24, **LATENT}),
+    ltx: (MASKED, {"height": 32, "width": 64, "num_frames": 13, "guidance_scale": 1, **LATENT}),
     wan: (
         {"prompt_embeds": embeds(1, 3, 8), "negative_prompt_embeds": embeds(1, 4, 8)},
         {"height": 16, "width": 32, "num_frames": 5, **LATENT},

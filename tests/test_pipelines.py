@@ -8,7 +8,19 @@ import pytest
 import torch
 
 import fewstep
-from tests.pipelines import CASES, call, ddpm, dit, embeds, flux, sd3, sdxl, stable_diffusion, wan
+from tests.pipelines import (
+    CASES,
+    call,
+    ddpm,
+    dit,
+    embeds,
+    flux,
+    ltx,
+    sd3,
+    sdxl,
+    stable_diffusion,
+    wan,
+)
 
 IMAGE = torch.rand(1, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 
@@ -238,6 +250,32 @@ def test_flux_latents_are_unpacked_as_the_pipeline_does():
     )
     assert layout.to_canvas(packed, TORCH)[:, :, 0].equal(latents)
     assert layout.from_canvas(latents[:, :, None], TORCH).equal(packed)
+
+
+def test_video_tokens_are_unpacked_and_another_size_with_as_many_is_refused():
+    from fewstep.arrays import TORCH
+
+    pipe, (cond, arguments) = ltx(), CASES[ltx]
+    tuned = fewstep.calibrate(pipe, nfe=3, samples=8, progress=False, **cond, **arguments)
+    latents = embeds(2, 8, 4, 4, 8)
+    assert tuned.plans[3].bands.layout.to_canvas(pipe._pack_latents(latents), TORCH).equal(latents)
+    for height, width, frames in [(64, 32, 13), (64, 128, 1)]:
+        size = {"height": height, "width": width, "num_frames": frames}
+        with pytest.raises(ValueError, match="8 x 4 latents in 4 frames"):
+            call(pipe, ltx, ours(pipe, solver=tuned), num_inference_steps=3, **size)
+
+
+def test_a_calibration_refuses_a_hand_off_to_the_refiner():
+    base, cond = sdxl(), CASES[sdxl][0]
+    tuned = fewstep.calibrate(base, nfe=3, samples=8, progress=False, **cond)
+    whole = call(base, sdxl, ours(base, solver=tuned), num_inference_steps=3, denoising_end=1.0)
+    with pytest.raises(ValueError, match="denoising_end"):
+        call(base, sdxl, num_inference_steps=3, denoising_end=0.8)
+    refiner = variant(base, d.StableDiffusionXLImg2ImgPipeline)
+    with pytest.raises(ValueError, match="denoising_start"):
+        call(refiner, sdxl, num_inference_steps=3, denoising_start=0.99, image=whole)
+    with pytest.raises(ValueError, match="denoising_end"):
+        fewstep.calibrate(base, nfe=3, denoising_end=0.8, **cond)
 
 
 def test_a_calibration_travels_with_its_pipeline_and_refuses_misuse(tmp_path):

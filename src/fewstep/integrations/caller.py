@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fewstep.fitted import Calibration
+from fewstep.integrations.tokens import packs_tokens, token_layout
 
 # Call arguments that change the guided prediction, with their names in a calibration and the
 # values at which they have no effect.
@@ -28,26 +29,42 @@ def guidance_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
+def check_whole_run(arguments: Mapping[str, Any]) -> None:
+    """SDXL and its refiner cut the timesteps at a level where a calibration makes no stop."""
+    for name in ("denoising_start", "denoising_end"):
+        if 0 < (arguments.get(name) or 0) < 1:
+            raise ValueError(
+                f"Calibrations and comparisons run from noise all the way to data, which {name} "
+                "cuts short. Use solver='auto' in both the base pipeline and its refiner."
+            )
+
+
 def check_calling_pipeline(calibration: Calibration, scheduler: object) -> None:
-    """A pipeline tells its scheduler neither the guidance nor, where latents are packed, the
-    proportions of the image. Only its own frame holds them, so look there."""
+    """A pipeline tells its scheduler neither the guidance, nor where it will stop, nor the
+    proportions of packed latents. Only its own frame holds them, so look there."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == "__call__":
             arguments = frame.f_locals
             if getattr(arguments.get("self"), "scheduler", None) is scheduler:
+                check_whole_run(arguments)
                 calibration.check_guidance(guidance_settings(arguments))
-                _check_proportions(calibration, arguments.get("height"), arguments.get("width"))
+                _check_proportions(calibration, *map(arguments.get, ("self", "height", "width")))
                 return
         frame = frame.f_back
 
 
-def _check_proportions(calibration: Calibration, height: int | None, width: int | None) -> None:
+def _check_proportions(calibration: Calibration, pipe: Any, height: Any, width: Any) -> None:
+    shape = calibration.shape
+    if not (height and width and packs_tokens(pipe, shape)):
+        return
+    used = token_layout(pipe, shape, height, width)
     for plan in calibration.plans.values():
-        if plan.bands and height and width and plan.bands.layout.split != calibration.shape:
-            rows, columns = plan.bands.layout.canvas[2:]
-            if abs(height * columns - width * rows) > 2 * max(height, width):
-                raise ValueError(
-                    f"This calibration was made for {columns} x {rows} latents, which do not have "
-                    f"the proportions of {width} x {height}. Calibrate at this size."
-                )
+        if plan.bands and plan.bands.layout.split not in (shape, used.split):
+            frames, rows, columns = plan.bands.layout.canvas[1:]
+            raise ValueError(
+                f"This calibration was made for {columns} x {rows} latents"
+                + f" in {frames} frames" * (frames > 1)
+                + f", and {width} x {height} pixels give other sizes or proportions. Calibrate "
+                "at this size, or use solver='auto'."
+            )

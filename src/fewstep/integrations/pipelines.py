@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from fewstep.conditions import count_conditions, digest, picked
-from fewstep.integrations.caller import guidance_settings
 from fewstep.weights_checksum import weights_checksum
 
 
@@ -29,6 +28,11 @@ class PipelineCall:
     ) -> None:
         self.pipe, self.arguments = pipe, arguments
         name, self._parameters = type(pipe).__name__, inspect.signature(pipe.__call__).parameters
+        if not isinstance(cond, Mapping | None):
+            raise ValueError(
+                "For a pipeline, give texts or labels as prompts. cond is a dict of its other "
+                "arguments that have an entry for each sample."
+            )
         self.cond = dict(cond or {})
         prompts = arguments.pop("prompt", prompts)
         if prompts is not None:
@@ -37,7 +41,8 @@ class PipelineCall:
                 self.cond["class_labels"] = [_label(pipe, prompt) for prompt in prompts]
             else:
                 self.cond["prompt"] = prompts
-        self.cond |= {key: arguments.pop(key) for key in list(arguments) if "_embeds" in key}
+        encoded = [key for key in arguments if "_embeds" in key or "attention_mask" in key]
+        self.cond |= {key: arguments.pop(key) for key in encoded}
         if arguments.get("negative_prompt") is not None and self.cond:
             negative = arguments.pop("negative_prompt")
             shared = isinstance(negative, str)
@@ -66,9 +71,10 @@ class PipelineCall:
         self.conditions = count_conditions(self.cond or None)
 
     @property
-    def guidance(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
+        """The arguments that all samples share, defaults included."""
         defaults = {name: parameter.default for name, parameter in self._parameters.items()}
-        return guidance_settings(defaults | self.arguments)
+        return defaults | self.arguments
 
     def describe(self) -> str:
         weights = weights_checksum(self.pipe.components.values())

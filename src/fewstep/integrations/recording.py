@@ -17,10 +17,12 @@ from fewstep.arrays import TORCH
 from fewstep.bands import Layout
 from fewstep.checks import check_count
 from fewstep.conditions import spread_rows
+from fewstep.integrations.caller import check_whole_run, guidance_settings
 from fewstep.integrations.pipelines import PipelineCall
 from fewstep.integrations.source import diffusers_class
 from fewstep.integrations.step_output import without_variance
 from fewstep.integrations.timeline import Request, is_plain_count, timeline_at
+from fewstep.integrations.tokens import packs_tokens, token_layout
 from fewstep.scheduler import Scheduler
 from fewstep.schedules import Level
 from fewstep.subject import Calls, Subject
@@ -75,10 +77,11 @@ def _to_numpy(x: torch.Tensor, batch: int) -> np.ndarray:
 class PipelineSubject(Subject):
     def __init__(self, pipe: Any, batch_size: int | None = None, **inputs: Any) -> None:
         self.call = PipelineCall(pipe, **inputs)
+        check_whole_run(self.call.arguments)
         self._config = Scheduler.from_config(pipe.scheduler.config, solver="auto").config
         source = Scheduler(**self._config).source
         self.schedule, self.predicts = source.schedule(), source.predicts
-        self.threshold, self.guidance = source.threshold, self.call.guidance
+        self.threshold, self.guidance = source.threshold, guidance_settings(self.call.settings)
         self.conditions, self.conditional = self.call.conditions, bool(self.call.cond)
         # One call shows the shape of the latents, and the shift that goes with it.
         recorder = self._recorder(self.plan(1).levels[:1])
@@ -95,15 +98,11 @@ class PipelineSubject(Subject):
 
     def _find_layout(self, shape: tuple[int, ...]) -> Layout:
         pipe = self.call.pipe
-        if len(shape) != 2 or not hasattr(pipe, "_pack_latents"):
+        if not packs_tokens(pipe, shape):
             return Layout.of(shape)
-        scale = getattr(pipe, "vae_scale_factor", 1)
-        default = getattr(pipe, "default_sample_size", 0) * scale
-        sides = [self.call.arguments.get(side) or default for side in ("height", "width")]
-        rows, columns = (side // (2 * scale) for side in sides)
-        if rows * columns == shape[0] and shape[1] % 4 == 0:
-            return Layout.packed(shape, rows, columns)
-        return Layout.of(shape, channel_axis=-1)
+        default = getattr(pipe, "default_sample_size", 0) * getattr(pipe, "vae_scale_factor", 1)
+        height, width = (self.call.settings.get(side) or default for side in ("height", "width"))
+        return token_layout(pipe, shape, height, width)
 
     def describe(self) -> str:
         dtype = self.call.pipe.dtype
