@@ -284,6 +284,17 @@ def test_misuse_is_refused(tuned):
             fewstep.sample(other, x, solver=tuned, **options)
 
 
+@pytest.mark.parametrize("path", ["c.safetensors", Path("c")])
+def test_a_path_for_a_solver_says_to_load_it(path):
+    with pytest.raises(ValueError, match=r"solver=fewstep\.load\('c"):
+        fewstep.sample(MIXTURE.model(SCHEDULES["sd"]), NOISE, 4, solver=path)
+
+
+def test_an_option_of_pipelines_on_a_model():
+    with pytest.raises(TypeError, match="not prompts"):
+        calibrate(MIXTURE.model(SCHEDULES["sd"]), prompts=["a cat"])
+
+
 def test_bad_files(tuned, tmp_path):
     path = tmp_path / "c.safetensors"
     tuned.save(path)

@@ -187,7 +187,8 @@ def test_calibrate_compare_and_sample_with_prompts(models, tmp_path):
         "--size",
         "16x24",
     )
-    run("calibrate", *model, "--nfe", "3", "--samples", 8, "--out", "c.safetensors")
+    report = run("calibrate", *model, "--nfe", "3", "--samples", 8, "--out", "c.safetensors")
+    hint = report.split("Use it with")[1].splitlines()[0].split()
     assert fewstep.load("c.safetensors").shape == (4, 12, 8)
     solvers = "--solver", "c.safetensors", "--solver", "stock", "--solver", "ddpm@trailing"
     sizes = "--nfe", "3, 4", "--samples", 4, "--reference-nfe", 10, "--tolerance", 1000
@@ -195,7 +196,7 @@ def test_calibrate_compare_and_sample_with_prompts(models, tmp_path):
         "compare", *model, *solvers, *sizes, "--cache", "cache"
     )
     assert len(json.loads((tmp_path / "comparison.json").read_text())["results"]) == 5
-    run("sample", *model, "--solver", "c.safetensors", "--nfe", 3, "--out", "images")
+    run("sample", *model[:3], *hint, "--out", "images")
     assert pixels(tmp_path / "images").shape == (2, 24, 16, 3)
     assert not list(tmp_path.glob("*.partial"))
 
@@ -244,6 +245,7 @@ def test_prompt_files_as_people_save_them(tmp_path):
         ("sample ./absent --out mine.txt/images", "Cannot write"),
         ("sample ./absent --out . --overwrite", "did not write"),
         ("sample ./absent --out a.png --solver c.safetensors", "no calibration file"),
+        ("sample ./absent --out a.png --solver mine.txt", "not a fewstep calibration"),
         ("calibrate ./absent --out nowhere/c.safetensors", "Cannot write"),
         ("calibrate ./absent --out c.safetensors --nfe 5,x", "not a valid integer"),
         ("compare ./absent --out nowhere/c.html", "Cannot write"),

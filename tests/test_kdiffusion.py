@@ -97,6 +97,20 @@ def test_a_calibration(k_diffusion, denoiser, made_on):
         fewstep.k_sample(denoiser, x, sigmas / 2, solver=tuned)
 
 
+@pytest.mark.parametrize("name", ["zero-snr", "cosine"])
+def test_a_calibration_that_starts_at_infinite_sigma(name):
+    model, sigmas = MIXTURE.model(SCHEDULES[name]), torch.tensor([4500.0, 9, 3, 1, 0])
+    tuned = fewstep.calibrate(model, (2, 4, 4), 4, samples=32, progress=False)
+
+    def denoiser(x, sigma):
+        return MIXTURE.denoise(x, 1.0, float(sigma[0]))
+
+    result = fewstep.k_sample(denoiser, NOISE * sigmas[0], sigmas, solver=tuned)
+    assert rms(result, fewstep.sample(model, NOISE, solver=tuned)) < 1e-3
+    with pytest.raises(ValueError, match="pure noise"):
+        fewstep.k_sample(denoiser, NOISE, sigmas / 300, solver=tuned)
+
+
 @pytest.mark.parametrize("host", ["ComfyUI", "web UI"])
 def test_a_calibration_refuses_guidance_far_above_its_own(host):
     model = MIXTURE.model(SCHEDULES["flow"])

@@ -297,6 +297,8 @@ def test_a_calibration_travels_with_its_pipeline_and_refuses_misuse(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             call(pipe, stable_diffusion, **options | change)
+    with pytest.raises(ValueError, match="as prompts"):
+        fewstep.calibrate(pipe, cond=["a cat"])
     img2img = variant(pipe, d.StableDiffusionImg2ImgPipeline)
     with pytest.raises(ValueError, match="part-way"):
         call(img2img, stable_diffusion, image=IMAGE, strength=0.5, **options)

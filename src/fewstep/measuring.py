@@ -14,6 +14,8 @@ from fewstep.model_subject import ModelSubject
 from fewstep.processes import Processes
 from fewstep.subject import Subject
 
+MODEL_INPUTS = "cond", "like", "batch_size", "channel_axis"
+
 
 def calibrate(
     model: Any,
@@ -85,6 +87,11 @@ def as_subject(model: Any, shape: Sequence[int] | None, **inputs: Any) -> Subjec
     if isinstance(model, Model):
         if shape is None:
             raise ValueError("Give shape, that of one sample, such as (3, 32, 32).")
+        if unknown := inputs.keys() - MODEL_INPUTS:
+            raise TypeError(
+                f"For a Model the options are {', '.join(MODEL_INPUTS)}, not {min(unknown)}. "
+                "Conditions go in cond, and like sets the device and dtype."
+            )
         return ModelSubject(model, shape, **inputs)
     if not hasattr(model, "scheduler"):
         raise TypeError(f"Expected a fewstep.Model or a pipeline, not {type(model).__name__}.")

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from fewstep.fitted import Calibration
 from fewstep.grids import HIGH_SIGMA, Grid, Trailing, grid_named, whole_times
 from fewstep.plan import Plan
 from fewstep.schedules import Level, Schedule
-from fewstep.solvers import solver_named
+from fewstep.solvers import is_path, solver_named
 from fewstep.solvers.base import Solver, Step, is_regular
 from fewstep.tape import Tape
 from fewstep.targets import sees_data_in_pure_noise
@@ -61,8 +60,7 @@ def limits(solver: object, threshold: Threshold | None) -> Limits:
 
 def read_solver(setting: Any) -> SolverLike:
     """A name, or where a command line gives one, the path of a calibration."""
-    is_path = isinstance(setting, os.PathLike) or str(setting).endswith(".safetensors")
-    solver: SolverLike = load(setting) if is_path else setting
+    solver: SolverLike = load(setting) if is_path(setting) else setting
     return solver if isinstance(solver, Calibration) else as_solver(solver)
 
 

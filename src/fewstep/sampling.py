@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fewstep.adaptive import Adaptive
 from fewstep.arrays import Array, Backend, backend_of, constant_when_compiled
-from fewstep.checks import MAX_NFE, check_count, check_name
+from fewstep.checks import MAX_NFE, check_count
 from fewstep.conditions import count_conditions
 from fewstep.executor import Run, finished
 from fewstep.fitted import Calibration
@@ -16,7 +16,7 @@ from fewstep.planning import GridLike, SolverLike, ends, limits, make_plan
 from fewstep.program import Program, lower
 from fewstep.randomness import Seed
 from fewstep.schedules import Schedule
-from fewstep.solvers import SOLVERS
+from fewstep.solvers import SOLVERS, solver_name
 
 ADAPTIVE = {"dpm-adaptive": Adaptive()}
 
@@ -121,7 +121,7 @@ def plan_for(
 
 @constant_when_compiled
 def _canonical(name: str) -> str:
-    return name if name in SOLVERS else check_name("solver", name, [*SOLVERS, *ADAPTIVE])
+    return name if name in SOLVERS else solver_name(name, *ADAPTIVE)
 
 
 def _named(name: str) -> str | Adaptive:

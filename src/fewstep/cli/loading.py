@@ -62,6 +62,12 @@ class ModelOptions:
         """All that decides which samples come out, besides the model and the solver."""
         return {"seed": self.seed, "dtype": self.dtype, **self.inputs()}
 
+    def binding(self) -> list[str]:
+        """The options that a calibration holds its user to, as they are typed."""
+        size = self.size and "{}x{}".format(*self.size)
+        given = {"--guidance": self.guidance, "--size": size, "--frames": self.frames}
+        return [str(word) for pair in given.items() if pair[1] is not None for word in pair]
+
     def _device(self) -> torch.device:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         try:

@@ -1,5 +1,6 @@
 """`fewstep calibrate` and `fewstep compare`."""
 
+import shlex
 import shutil
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,8 @@ def run_calibrate(
         if processes.rank == 0:
             calibration.save(out)
             shutil.rmtree(partial)
-            click.echo(f"Wrote {out}. Use it with --solver {out} --nfe {calibration.budgets[0]}.")
+            use = ["--solver", str(out), "--nfe", str(calibration.budgets[0]), *options.binding()]
+            click.echo(f"Wrote {out}. Use it with {shlex.join(use)}")
 
 
 def run_compare(

@@ -15,6 +15,8 @@ from fewstep.program import lower
 from fewstep.randomness import Seed
 from fewstep.schedules import VE, RectifiedFlow, Schedule
 
+PURE_NOISE = 1000.0  # hosts put a sigma of a few thousand where the schedule's is infinite
+
 
 def k_sample(
     model: Callable[..., Array],
@@ -70,9 +72,12 @@ def k_sample(
     with TORCH.gradients(False):
         for index in trange(plan.nfe, disable=disable):
             level = plan.rows[index].level
-            unscaled = flow or level.alpha == 1
-            given = TORCH.cast(state if unscaled else state / level.alpha, dtype)
-            sigma = TORCH.times(level.beta if unscaled else level.sigma, state)
+            if flow or level.alpha == 1:
+                given, sigma = state, level.beta
+            else:
+                sigma = min(level.sigma, boundaries[0]) if level.sigma > PURE_NOISE else level.sigma
+                given = state * (sigma / level.beta)
+            given, sigma = TORCH.cast(given, dtype), TORCH.times(sigma, state)
             denoised = model(given, sigma, **(extra_args or {}))
             if callback is not None and index in step_of:
                 where = {"i": step_of[index], "sigma": sigma[0], "sigma_hat": sigma[0]}
@@ -95,7 +100,7 @@ def _calibrated(calibration: Calibration, boundaries: list[float]) -> tuple[Plan
     plan = calibration.plan_of(len(boundaries) - 1)
     top = calibration.top
     flow = not top.alpha and all(abs(e.alpha + e.beta - 1) < 1e-9 for e in plan.levels)
-    needed = 1.0 if flow else top.sigma
+    needed = 1.0 if flow else min(top.sigma, PURE_NOISE)
     if boundaries[-1] or boundaries[0] < 0.99 * needed or (flow and boundaries[0] > 1):
         raise ValueError(
             f"This calibration runs from pure noise (sigma {needed:.4g}) to 0, but the sigmas run "

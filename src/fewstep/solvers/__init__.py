@@ -1,5 +1,7 @@
 """The closed-form solvers, by name. A solver listed here is available in every interface."""
 
+import os
+
 from fewstep.checks import check_name
 from fewstep.solvers.auto import Auto
 from fewstep.solvers.base import Solver
@@ -30,4 +32,17 @@ SOLVERS: dict[str, Solver] = {
 def solver_named(name: str) -> Solver:
     if "adaptive" in str(name).lower():
         raise ValueError("The adaptive solver has no fixed steps: only fewstep.sample can run it.")
-    return SOLVERS[check_name("solver", name, SOLVERS)]
+    return SOLVERS[solver_name(name)]
+
+
+def solver_name(name: object, *others: str) -> str:
+    if is_path(name):
+        raise ValueError(f"To use a calibration file, pass solver=fewstep.load({str(name)!r}).")
+    return check_name("solver", name, [*SOLVERS, *others])
+
+
+def is_path(setting: object) -> bool:
+    """No solver's name has a dot or a slash."""
+    return isinstance(setting, os.PathLike) or (
+        isinstance(setting, str) and ("." in setting or os.sep in setting)
+    )
