@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from scipy.integrate import solve_ivp
+from scipy.special import softmax
 
 import fewstep
 from fewstep.targets import TARGETS as TARGETS
@@ -102,6 +103,21 @@ class Mixture(Denoiser):
         z = (x / (start.alpha + start.beta)).ravel()
         z = solve_ivp(velocity, (first, last), z, "DOP853", rtol=1e-11, atol=1e-12).y[:, -1]
         return z.reshape(x.shape) * (end.alpha + end.beta)
+
+
+def guided_classes(size, schedule, scale, classes=12, modes=4):
+    """Each class is a few narrow modes around its own centre. Label -1 stands for all classes."""
+    means = 0.6 * normal(classes, 1, size, seed=1) + 0.3 * normal(classes, modes, size, seed=2)
+    means, owners, variance = means.reshape(-1, size), np.arange(classes).repeat(modes), 0.15**2
+
+    def net(x, t, labels):
+        _, alpha, beta = schedule.level(float(t[0]))
+        total, labels = alpha**2 * variance + beta**2, labels[:, None]
+        log_p = alpha * (x @ means.T - alpha * np.square(means).sum(1) / 2) / total
+        mean = softmax(np.where((labels == owners) | (labels < 0), log_p, -np.inf), 1) @ means
+        return (mean + alpha * variance / total * (x - alpha * mean)).astype(x.dtype)
+
+    return fewstep.Model(net, schedule, "data", guidance=fewstep.ClassifierFree(scale, -1))
 
 
 def normal(*shape, seed=0):

@@ -19,7 +19,7 @@ FLOW = SCHEDULES["flow"]
 
 
 def test_opposite_slips_cancel(monkeypatch):
-    mixing = normal(32, 32) / 4
+    mixing = normal(32, 32) / 2  # rough enough for slips to set the error, not the weights' bound
 
     def net(x, t):
         return np.tanh(x.reshape(len(x), -1) @ mixing).reshape(x.shape)

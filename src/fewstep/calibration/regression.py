@@ -20,6 +20,23 @@ def least_squares(gram: Floats, ridge: float = 1e-11) -> Floats:
     return np.linalg.solve(damped, gram[..., :-1, -1:])[..., 0]
 
 
+def bounded_least_squares(gram: Floats, most: float) -> Floats:
+    """With the weakest ridge that holds each weight but the first within `most`, if any is needed.
+
+    A nearly linear model gives nearly collinear predictions, whose tiny differences earn huge
+    weights. Those blow up the rare sample that differs more, which a check seldom meets.
+    """
+    damped = np.diag([0, *[1] * (gram.shape[-1] - 2), 0])
+    scale, ridge = (gram * damped).max((1, 2), keepdims=True), np.zeros((len(gram), 1, 1))
+    for share in 10.0 ** np.arange(-11, 3):
+        weights = least_squares(gram + ridge * damped)
+        wild = abs(weights[:, 1:]).max(1) > most
+        if not wild.any():
+            break
+        ridge[wild] = share * scale[wild]
+    return weights
+
+
 def mean_error(misses: Sequence[np.ndarray], processes: Processes) -> tuple[float, list[Floats]]:
     """The mean over every process's samples of their RMS miss, and this process's own."""
     rows = (miss.reshape(len(miss), -1) for miss in misses)

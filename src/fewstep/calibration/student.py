@@ -11,7 +11,7 @@ import numpy as np
 from fewstep.bands import Bands
 from fewstep.calibration.job import Job
 from fewstep.calibration.nonlinear import Corrector, Step
-from fewstep.calibration.regression import emphasis, least_squares, mean_error
+from fewstep.calibration.regression import bounded_least_squares, emphasis, mean_error
 from fewstep.calibration.slips import Response, feedback, inflation, response_sums
 from fewstep.calibration.space import Space
 from fewstep.calibration.teacher import Teacher, combined
@@ -24,6 +24,7 @@ from fewstep.subject import Calls
 from fewstep.targets import DATA
 
 WINDOW = 10  # past predictions that a step reads, besides the start noise
+MOST_WEIGHT = 5.0  # on a prediction; trained networks seldom want more
 
 
 def _sources(index: int, corrected: bool) -> list[int]:
@@ -180,7 +181,7 @@ def _regress(
         gram = space.gram(stacks, emphases, means)
         if tie is not None:
             gram += np.einsum("bii->b", gram)[:, None, None] * np.outer(tie, tie)
-        weights = least_squares(gram).T.astype(np.float32)
+        weights = bounded_least_squares(gram, MOST_WEIGHT).T.astype(np.float32)
         spread = weights.take(space.labels, axis=1)
         guesses = [np.einsum("kc,knc->nc", spread, stack[:-1]) for stack in stacks]
         misses = [stack[-1] - guess for stack, guess in zip(stacks, guesses, strict=True)]
