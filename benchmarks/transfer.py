@@ -17,6 +17,7 @@ from fewstep.bands import Layout
 from fewstep.calibration.nonlinear import FEWEST_CORRECTED
 from fewstep.metrics import sample_errors
 from fewstep.model_subject import ModelSubject
+from tests.exact import guided_classes
 
 SEEDS = range(64)
 
@@ -28,6 +29,12 @@ def fitted_to(subject, **options):
 
 def with_conditions(subject, cond):
     return ModelSubject(subject.model, subject.layout.shape, cond)
+
+
+def points(scale):
+    """An exact mixture of 12 classes in the plane, whose samples guidance moves far."""
+    model = guided_classes(2, fewstep.RectifiedFlow(), scale)
+    return ModelSubject(model, (2,), np.arange(12), like=np.zeros(1, np.float32))
 
 
 def errors(subject, plan):
@@ -82,6 +89,9 @@ def cases():
         for scale in scales:
             subject = flow(scale).subject
             yield f"flow-{fitted_at}", f"guidance {scale}", plans, partial(errors, subject)
+    plans = fitted_to(points(7.5))
+    for scale in (3.75, 1):
+        yield "points, guidance 7.5", f"guidance {scale}", plans, partial(errors, points(scale))
     plans = fitted_to(with_conditions(own, torch.arange(5)))
     others = with_conditions(own, torch.arange(5, 10))
     yield "flow-4, digits 0 to 4", "digits 5 to 9", plans, partial(errors, others)

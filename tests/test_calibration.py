@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -14,7 +16,7 @@ from fewstep.calibration import METHODS, banded
 from fewstep.calibration.teacher import Teacher, combined, teacher_plan
 from fewstep.conditions import spread_rows
 from fewstep.model_subject import ModelSubject, seeded_noise
-from tests.exact import LINEAR_BETAS, SCHEDULES, Gaussian, Mixture, normal, rms
+from tests.exact import LINEAR_BETAS, SCHEDULES, Gaussian, Mixture, guided_classes, normal, rms
 
 SHAPE, LIKE = (2, 4, 4), np.zeros(1, np.float32)
 MIXTURE, NOISE = Mixture.random(32, components=4), normal(64, *SHAPE, seed=9)
@@ -148,6 +150,38 @@ def test_conditions_and_guidance():
     assert rms(fewstep.sample(guided(2), x, solver=calibration, cond=cond), 0.5 + 0.5 * x) < 1e-3
     with pytest.raises(ValueError, match="guidance up to scale 6"):
         fewstep.sample(guided(7), x, solver=calibration, cond=cond)
+
+
+@pytest.mark.parametrize(
+    ("fitted", "used", "refusal"),
+    [
+        ({"scale": 7.5}, {"scale": 3.75}, None),
+        ({"scale": 7.5}, {"scale": 3.5}, "from 3.75 up to scale 15, not 3.5"),
+        ({"scale": 7.5}, {}, "not 1"),
+        ({"scale": 4, "rescale": 0.5}, {}, None),
+        ({"scale": 4}, {"scale": 0}, None),
+        ({"scale": 4, "rescale": 0.5}, {"scale": 4}, "rescale"),
+        ({"scale": 3.5, "true_scale": 4}, {"scale": 3.5, "true_scale": 3}, None),
+        ({"true_scale": 4}, {"true_scale": 9}, "true_scale 8"),
+        ({"classifier_scale": 2}, {"classifier_scale": 1}, "classifier_scale"),
+        ({"classifier_scale": 2}, {}, "classifier_scale"),
+    ],
+)
+def test_the_guidance_that_is_served(tuned, fitted, used, refusal):
+    with pytest.raises(ValueError, match=refusal) if refusal else nullcontext():
+        replace(tuned, guidance=fitted).check_guidance(used)
+
+
+def test_no_sample_blows_up_on_a_model_that_is_linear_within_its_modes():
+    model, labels = guided_classes(512, SCHEDULES["sd"], 7.5), np.arange(480) % 12
+    calibration = calibrate(model, (512,), 10, cond=np.arange(12), samples=32)
+    x = normal(len(labels), 512)
+    converged = fewstep.sample(model, x, 100, cond=labels)
+    worst, default_worst = (
+        (fewstep.sample(model, x, 10, solver=solver, cond=labels) - converged).std(1).max()
+        for solver in (calibration, "auto")
+    )
+    assert worst < default_worst
 
 
 def test_one_condition_carries_over_to_others():

@@ -11,6 +11,8 @@ from fewstep.plan import Plan
 from fewstep.schedules import Level, Schedule
 from fewstep.thresholds import Clip, DynamicThreshold, Limits, Threshold
 
+_RECALIBRATE = "Calibrate with this guidance, or use solver='auto'."
+
 
 class Score(NamedTuple):
     """How one budget did on noise that it was not fitted to."""
@@ -78,17 +80,22 @@ class Calibration:
             )
 
     def check_guidance(self, guidance: Mapping[str, Any]) -> None:
-        """A fit holds from no guidance to somewhat above its own. Far above, it does harm."""
+        """A fit holds near its own classifier-free scale. Far above or below, it does harm."""
         nonlinear = any(plan.axes is not None for plan in self.plans.values())
         used, fitted = dict(guidance), dict(self.guidance)
-        scale = used.pop("scale", 1)
-        limit = (1.5 if nonlinear else 2) * max(fitted.pop("scale", 1), 1)
-        if scale > limit or used != fitted:
+        for name in ("scale", "true_scale"):
+            scale, own = (max(settings.pop(name, 1), 1) for settings in (used, fitted))
+            low, high = max(min(own / 2, own - 3), 1), (1.5 if nonlinear else 2) * own
+            if not low <= scale <= high:
+                raise ValueError(
+                    f"This calibration serves guidance {f'from {low:g} ' * (low > 1)}up to "
+                    f"{name} {high:g}, not {scale:g}. {_RECALIBRATE}"
+                )
+        # Without guidance, its rescale and interval have no effect.
+        if used != fitted and (guidance or "classifier_scale" in fitted):
             raise ValueError(
-                f"This calibration serves guidance up to scale {limit:g}"
-                + (f" with {fitted}" if fitted else "")
-                + f", not {dict(guidance) or 'none'}. Calibrate with this guidance, or use "
-                "solver='auto'."
+                f"This calibration was made with the guidance settings {fitted or 'at default'}, "
+                f"not {used or 'at default'}. {_RECALIBRATE}"
             )
 
     def limits(self, threshold: Threshold | None) -> Limits:
