@@ -1,6 +1,7 @@
 """The scheduler inside real pipeline classes."""
 
 import copy
+from dataclasses import replace
 
 import diffusers as d
 import numpy as np
@@ -263,6 +264,14 @@ def test_video_tokens_are_unpacked_and_another_size_with_as_many_is_refused():
         size = {"height": height, "width": width, "num_frames": frames}
         with pytest.raises(ValueError, match="8 x 4 latents in 4 frames"):
             call(pipe, ltx, ours(pipe, solver=tuned), num_inference_steps=3, **size)
+
+
+def test_a_pipeline_that_names_no_guidance_is_not_taken_as_unguided():
+    pipe = ddpm()
+    tuned = fewstep.calibrate(pipe, nfe=3, samples=8, progress=False)
+    expected = call(pipe, ddpm, ours(pipe, solver=tuned), num_inference_steps=3)
+    guided = ours(pipe, solver=replace(tuned, guidance={"scale": 7.5}))
+    assert call(pipe, ddpm, guided, num_inference_steps=3).equal(expected)
 
 
 def test_a_calibration_refuses_a_hand_off_to_the_refiner():

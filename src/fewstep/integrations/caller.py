@@ -48,7 +48,9 @@ def check_calling_pipeline(calibration: Calibration, scheduler: object) -> None:
             arguments = frame.f_locals
             if getattr(arguments.get("self"), "scheduler", None) is scheduler:
                 check_whole_run(arguments)
-                calibration.check_guidance(guidance_settings(arguments))
+                # Someone's own loop may guide under other names, which says nothing of its scale.
+                if any(name in arguments for name in GUIDANCE_ARGUMENTS):
+                    calibration.check_guidance(guidance_settings(arguments))
                 _check_proportions(calibration, *map(arguments.get, ("self", "height", "width")))
                 return
         frame = frame.f_back
