@@ -1,3 +1,4 @@
+import functools
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -151,3 +152,25 @@ def test_flows():
     torch.testing.assert_close(result, fewstep.sample(model, NOISE, 20, solver="ddpm", seed=0))
     with pytest.raises(ValueError, match="flow=True"):
         fewstep.k_sample(model.net, NOISE, sigmas, solver="ddpm")
+
+
+def test_sigmas_that_turn_back_are_refused(denoiser):
+    with pytest.raises(ValueError, match="out of order"):
+        fewstep.k_sample(denoiser, NOISE, [10.0, 5, 2, 5, 2, 1, 0])
+
+
+@pytest.mark.parametrize("solver", ["dpmpp-2m", "ddpm"])
+def test_low_sigmas_are_read_as_the_model_says(denoiser, solver):
+    def draw(model, **options):
+        return fewstep.k_sample(model, NOISE, [0.9, 0.5, 0.2, 0], solver=solver, seed=0, **options)
+
+    def comfy(sigma_max):
+        model = SimpleNamespace(model_sampling=SimpleNamespace(sigma_max=torch.tensor(sigma_max)))
+        wrapped = functools.partial(denoiser)
+        wrapped.inner_model = SimpleNamespace(inner_model=model)
+        return wrapped
+
+    exploding, flow = draw(denoiser, flow=False), draw(denoiser, flow=True)
+    assert not exploding.equal(flow)
+    assert draw(denoiser).equal(exploding) and draw(comfy(14.6)).equal(exploding)
+    assert draw(comfy(1.0)).equal(flow)

@@ -1,6 +1,7 @@
 """Samplers with k-diffusion's signature, as ComfyUI and its kin call them."""
 
 from collections.abc import Callable
+from itertools import groupby
 from numbers import Real
 from typing import Any
 
@@ -33,13 +34,15 @@ def k_sample(
 ) -> Array:
     """`model(x, sigma, **extra_args)` returns the denoised x; `sigmas` are the step boundaries.
 
-    `flow` says that x = (1 - sigma) x0 + sigma eps, which is assumed of sigmas that stay at or
-    below 1: the ODE is the same either way. A calibration takes only its budget from `sigmas`.
+    `flow` says that x = (1 - sigma) x0 + sigma eps. It is assumed where the model's sigmas, or
+    failing those `sigmas`, stay at or below 1. A calibration takes only its budget from `sigmas`.
     """
-    boundaries = list(dict.fromkeys(TORCH.xp.as_tensor(sigmas).tolist()))  # once each
+    boundaries = [sigma for sigma, _ in groupby(TORCH.xp.as_tensor(sigmas).tolist())]
     dtype, state = x.dtype, TORCH.widen(x)
     if len(boundaries) < 2:
         return x
+    if flow is None and max(boundaries) <= 1 and (highest := _highest_sigma(model)) is not None:
+        flow = highest <= 1
     assumed = flow is None and max(boundaries) <= 1
     if isinstance(solver, Calibration):
         solver.check_shape(tuple(x.shape[1:]))
@@ -84,6 +87,16 @@ def k_sample(
                 callback({"x": given, "denoised": denoised, **where})
             state = run.step(state, denoised)
     return finished(state, dtype, TORCH)
+
+
+def _highest_sigma(model: object) -> float | None:
+    """k-diffusion's wrappers hold it, and ComfyUI's `model_sampling`, under layers of guidance."""
+    for _ in range(4):
+        holder = getattr(model, "model_sampling", model)
+        if (highest := getattr(holder, "sigma_max", None)) is not None:
+            return float(highest)
+        model = getattr(model, "inner_model", None)
+    return None
 
 
 def _check_guidance(calibration: Calibration, model: object, extra_args: dict[str, Any]) -> None:
