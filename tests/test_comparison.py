@@ -8,7 +8,7 @@ import fewstep
 from fewstep.metrics import calls_to_reach, energy_distance
 from fewstep.model_subject import seeded_noise
 from tests.exact import LINEAR_BETAS, Gaussian, normal, rms
-from tests.pipelines import stable_diffusion
+from tests.pipelines import CASES, flux, sd3, stable_diffusion
 
 SCHEDULE = fewstep.DiscreteVP(LINEAR_BETAS)
 
@@ -95,3 +95,33 @@ def test_bad_requests_cost_nothing(options, message):
     with pytest.raises(ValueError, match=message):
         compare(problem, **options)
     assert not problem.times
+
+
+def test_our_own_schedulers_are_told_apart(tmp_path):
+    config = d.DDIMScheduler(clip_sample=False).config
+    settings = {
+        "auto": {},
+        "ddim": {"solver": "ddim", "grid": fewstep.Karras(5)},
+        "clipped": {"clip_sample": True, "clip_sample_range": 0.2},
+        "ddpm": {"solver": "ddpm"},
+    }
+    solvers = {name: fewstep.Scheduler.from_config(config, **s) for name, s in settings.items()}
+    solvers["pair"] = "ddim", fewstep.Karras(5)
+    auto, ddim, clipped, ddpm, pair = compare(
+        Gaussian(), nfe=6, solvers=solvers, cache=tmp_path
+    ).results
+    assert auto.error < ddim.error < clipped.error and ddpm.error is None
+    assert ddim.error == pytest.approx(pair.error, rel=1e-3)
+    assert "solver='ddim', grid=fewstep.Karras(rho=5" in ddim.code
+
+
+@pytest.mark.parametrize("build", [sd3, flux])
+def test_a_flow_pipeline_is_measured_on_the_grid_that_the_advice_runs(build):
+    pipe, (cond, arguments) = build(), CASES[build]
+    pipe.scheduler.register_to_config(shift_terminal=0.1)
+    scheduler = fewstep.Scheduler.from_config(pipe.scheduler.config, solver="ddim", grid="uniform")
+    sizes = {"nfe": 4, "samples": 4, "reference_nfe": 8, "progress": False}
+    named, run = fewstep.compare(
+        pipe, solvers=["ddim@uniform", scheduler], cond=cond, **sizes, **arguments
+    ).results
+    assert named.error == pytest.approx(run.error, rel=1e-3) and named.code == run.code

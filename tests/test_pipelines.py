@@ -155,8 +155,9 @@ def test_flux_img2img_agrees_with_diffusers():
 @pytest.mark.parametrize(("solver", "tolerance"), [("ddim", 1e-5), ("auto", 0.05)])
 def test_sdxl_hands_off_to_its_refiner(solver, tolerance):
     base = sdxl()
-    whole = call(base, sdxl, ours(base, solver=solver), num_inference_steps=30)
-    part = call(base, sdxl, num_inference_steps=30, denoising_end=0.7)
+    scheduler, spaced = ours(base, solver=solver), ours(base, solver=solver, grid="uniform")
+    whole = call(base, sdxl, spaced, num_inference_steps=30)
+    part = call(base, sdxl, scheduler, num_inference_steps=30, denoising_end=0.7)
     refiner = variant(base, d.StableDiffusionXLImg2ImgPipeline)
     rest = call(refiner, sdxl, ours(base), num_inference_steps=30, denoising_start=0.7, image=part)
     assert (part - whole).abs().max() > 0.1 * whole.abs().max()
@@ -311,3 +312,48 @@ def test_a_calibration_travels_with_its_pipeline_and_refuses_misuse(tmp_path):
     img2img = variant(pipe, d.StableDiffusionImg2ImgPipeline)
     with pytest.raises(ValueError, match="part-way"):
         call(img2img, stable_diffusion, image=IMAGE, strength=0.5, **options)
+
+
+def timesteps_called(pipe, build, scheduler, **options):
+    times = []
+    with pipe.unet.register_forward_pre_hook(lambda _, given: times.append(float(given[1]))):
+        call(pipe, build, scheduler, **options)
+    return times
+
+
+@pytest.mark.parametrize("strength", [0.1, 0.3, 0.75, 0.9999])
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (d.EulerDiscreteScheduler, {"timestep_spacing": "leading"}),
+        (d.UniPCMultistepScheduler, {"timestep_spacing": "linspace"}),
+        (d.DPMSolverMultistepScheduler, {"use_karras_sigmas": True}),
+    ],
+)
+def test_a_strength_adds_the_noise_that_it_did_before_the_swap(kind, settings, strength):
+    pipe = variant(stable_diffusion(), d.StableDiffusionImg2ImgPipeline)
+    options = {"image": IMAGE, "strength": strength, "num_inference_steps": 20}
+    stock = kind.from_config(pipe.scheduler.config, **settings)
+    before = timesteps_called(pipe, stable_diffusion, stock, **options)
+    after = timesteps_called(pipe, stable_diffusion, ours(pipe), **options)
+    assert (len(after), after[0]) == (len(before), before[0])
+
+
+@pytest.mark.parametrize("strength", [0.6, 1.0])
+def test_a_refiner_starts_where_the_base_stopped_even_with_its_stock_scheduler(strength):
+    pipe = variant(sdxl(), d.StableDiffusionXLImg2ImgPipeline)
+    stock = d.EulerDiscreteScheduler.from_config(pipe.scheduler.config, timestep_spacing="leading")
+    base, steps = fewstep.Scheduler.from_config(stock.config), {"num_inference_steps": 20}
+    latents = call(pipe, sdxl, base, image=IMAGE, strength=strength, denoising_end=0.8, **steps)
+    stopped = base.timesteps[base.step_index]
+    for refiner in (stock, copy.deepcopy(base)):
+        rest = timesteps_called(pipe, sdxl, refiner, image=latents, denoising_start=0.8, **steps)
+        assert rest[0] == stopped
+
+
+@pytest.mark.parametrize("build", [dit, flux, wan])
+def test_a_stochastic_solver_follows_a_generator_that_step_is_not_given(build):
+    pipe = build()
+    scheduler = ours(pipe, solver="sde-dpmpp-2m")
+    first, second = (call(pipe, build, scheduler, num_inference_steps=4) for _ in range(2))
+    assert first.equal(second)

@@ -229,3 +229,53 @@ def test_bad_use():
         prepared(SOURCES["noise"], 3, slover="ddim")
     with pytest.raises(FloatingPointError):
         loop(scheduler, NOISE * torch.nan)
+
+
+@pytest.mark.parametrize("steps", [2, 6])
+def test_two_latents_cannot_share_a_history(steps):
+    def in_turns(scheduler):
+        a, b = NOISE, -NOISE
+        for t in scheduler.timesteps:
+            a, b = (loop(scheduler, x, [t]) for x in (a, b))
+        return a
+
+    with pytest.raises(ValueError, match="twice in a row"):
+        in_turns(prepared(SOURCES["noise"], steps))
+    ddim = prepared(SOURCES["noise"], steps, solver="ddim")
+    torch.testing.assert_close(in_turns(ddim), loop(ddim, NOISE))
+
+
+def test_a_step_can_be_taken_again_after_set_begin_index():
+    scheduler = prepared(SOURCES["noise"], 6)
+    alone = loop(scheduler, NOISE, scheduler.timesteps[2:])
+    loop(scheduler, NOISE, scheduler.timesteps[:3])
+    scheduler.set_begin_index(2)
+    assert loop(scheduler, NOISE, scheduler.timesteps[2:]).equal(alone)
+
+
+def test_from_pretrained_takes_overrides(tmp_path):
+    d.DDPMScheduler().save_pretrained(tmp_path)
+    options = {"prediction_type": "v_prediction", "clip_sample": False, "solver": "ddim"}
+    loaded = fewstep.Scheduler.from_pretrained(
+        tmp_path, local_files_only=True, dtype=torch.float16, **options
+    )
+    assert (loaded.source.predicts, loaded.source.threshold, loaded.solver) == ("v", None, "ddim")
+    with pytest.raises(ValueError, match="no setting 'slover'"):
+        fewstep.Scheduler.from_pretrained(tmp_path, slover="ddim")
+    with pytest.raises(TypeError, match="from_config"):
+        fewstep.Scheduler(**d.DDPMScheduler().config)
+
+
+def test_a_stock_scheduler_comes_out_the_same_after_a_swap():
+    source = d.PNDMScheduler(**SD_CONFIG)
+    swapped = prepared(source, 4, beta_end=0.02, prediction_type="v_prediction").config
+    back = d.EulerDiscreteScheduler.from_config(swapped).config
+    assert back.timestep_spacing == "linspace" != source.config.timestep_spacing
+    assert (back.beta_end, back.prediction_type) == (0.02, "v_prediction")
+
+
+def test_unipcs_karras_sigmas_on_a_flow():
+    flow = {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}
+    stock = d.UniPCMultistepScheduler(**flow, use_karras_sigmas=True, sigma_min=0.01, sigma_max=200)
+    stock.set_timesteps(6)
+    torch.testing.assert_close(prepared(stock, 6).sigmas, stock.sigmas)

@@ -26,6 +26,11 @@ class Run:
         self._stored: dict[int, Array] = {}
         self.draw: Callable[[Array, int], Array] | None = None  # fresh noise for a row
 
+    @property
+    def remembers(self) -> bool:
+        """Whether later steps will read earlier ones."""
+        return bool(self._stored)
+
     def seed(self, seed: Seed, like: Array) -> None:
         """Call before the first step. It costs nothing for a deterministic plan."""
         if self.program.stochastic:

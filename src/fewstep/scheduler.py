@@ -15,8 +15,8 @@ from fewstep.arrays import TORCH, constant_when_compiled
 from fewstep.executor import Run, finished
 from fewstep.fitted import Calibration
 from fewstep.integrations import saving
-from fewstep.integrations.caller import check_calling_pipeline
-from fewstep.integrations.source import Source, check_overrides, source_class, with_defaults
+from fewstep.integrations.caller import check_call, pipeline_arguments
+from fewstep.integrations.source import Source, completed, source_class
 from fewstep.integrations.step_output import StepOutput, step_output, without_variance
 from fewstep.integrations.timeline import (
     Request,
@@ -42,6 +42,7 @@ class _Session:
     begin_index: int | None = None
     run: Run | None = None
     first: int = 0  # the entry of `timesteps` at which the run began
+    once: int | None = None  # the entry last stepped, if its step read earlier ones
 
 
 class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
@@ -54,6 +55,8 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
     init_noise_sigma = 1.0
 
     def __init__(self, **config: Any) -> None:
+        if "_solver" not in config:
+            raise TypeError("Make one with fewstep.Scheduler.from_config(pipe.scheduler.config).")
         self.register_to_config(**config)  # type: ignore[no-untyped-call]
         self._source_config, self._source = self.config, Source(config)
         self.solver: SolverLike = saving.decode("solver", config["_solver"])
@@ -74,9 +77,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
         if not isinstance(config, Mapping):
             raise TypeError(f"Expected pipe.scheduler.config, not a {type(config).__name__}.")
         name = source_class(config)
-        config = with_defaults(config, name)
-        check_overrides(name, overrides)
-        config["_overridden"] = sorted({*config.get("_overridden", ()), *overrides})
+        config = completed(config, name, overrides)
         if solver is None and config.get("_class_name") == "Scheduler":
             solver = saving.decode("solver", config["_solver"])
             grid = saving.decode("grid", config["_grid"]) if grid is None else grid
@@ -89,14 +90,17 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
             grid = checked
         ours = {"_class_name": "Scheduler", "_source_class": name}
         ours |= {"_solver": saving.held(solver), "_grid": saving.held(grid)}
-        return cls(**{**config, **overrides, **ours})
+        return cls(**config | ours)
 
     @classmethod
     def from_pretrained(  # type: ignore[override]
         cls, name_or_path: str | Path, subfolder: str | None = None, **options: Any
     ) -> Self:
-        chosen = {key: options.pop(key) for key in ("solver", "grid") if key in options}
-        config: Any = cls.load_config(name_or_path, subfolder=subfolder, **options)
+        """`options` are those of a download, and those of `from_config`."""
+        loaded: Any = cls.load_config(name_or_path, True, subfolder=subfolder, **options)
+        config, chosen = loaded
+        # Stock schedulers ignore these, so people pass them along with those of their models.
+        chosen = {k: v for k, v in chosen.items() if k not in ("dtype", "torch_dtype", "variant")}
         folder = Path(name_or_path, subfolder or "")
         config["_solver"] = saving.decode("solver", config.get("_solver"), folder)
         return cls.from_config(config, **chosen)
@@ -109,7 +113,8 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
         super().save_pretrained(save_directory, *args, **options)
 
     def to_json_string(self) -> str:
-        return json.dumps(self.config, indent=2, sort_keys=True, default=saving.encode) + "\n"
+        saved = {key: value for key, value in self.config.items() if key != "_use_default_values"}
+        return json.dumps(saved, indent=2, sort_keys=True, default=saving.encode) + "\n"
 
     def __repr__(self) -> str:
         source = self.config["_source_class"]
@@ -185,7 +190,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
 
     def set_begin_index(self, begin_index: int = 0) -> None:
         session = self._session()
-        session.begin_index, session.run = int(begin_index), None
+        session.begin_index, session.run, session.once = int(begin_index), None, None
 
     def scale_model_input(self, sample: torch.Tensor, timestep: Any = None) -> torch.Tensor:
         return sample
@@ -223,12 +228,21 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
         expected = session.first + run.index if run else session.begin_index
         position = position_of(timeline, timestep, expected)
         if run is None or position != expected:
+            if position == session.once:
+                raise ValueError(
+                    f"step was called twice in a row at timestep {timeline.labels[position]:g}, "
+                    "but this solver builds on its earlier steps. Give each latent its own copy of "
+                    "the scheduler, or use solver='ddim'. To restart here, call set_begin_index."
+                )
             program = _program(
                 self, timeline.request, timeline.timesteps, position, eta, sample.dtype, x
             )
             run = session.run = Run(program, TORCH, limits(self.solver, self._source.threshold))
             session.first = position
+            if generator is None and program.stochastic:
+                generator = _withheld_generator(self, len(x))
             run.seed(generator, x)
+        session.once = position if run.remembers else None
         after = run.step(x, output)
         if position + 1 == len(timeline.labels):
             after, session.run = finished(after, output.dtype, TORCH), None
@@ -244,10 +258,19 @@ def _thread() -> int:
 
 
 @constant_when_compiled
+def _withheld_generator(scheduler: Scheduler, batch: int) -> Any:
+    """DiT and the flow pipelines pass none to `step`, as their own schedulers draw no noise."""
+    generator = pipeline_arguments(scheduler).get("generator")
+    # DiT steps its unconditional copy of the batch too.
+    return generator * (batch // len(generator)) if isinstance(generator, list) else generator
+
+
+@constant_when_compiled
 def _timeline(scheduler: Scheduler, device: Any, *arguments: Any) -> Timeline:
-    source, solver, request = scheduler.source, scheduler.solver, read_request(*arguments)
+    source, solver, call = scheduler.source, scheduler.solver, pipeline_arguments(scheduler)
+    request = read_request(call, *arguments)
     if isinstance(solver, Calibration):
-        check_calling_pipeline(solver, scheduler)
+        check_call(solver, call)
     plan = plan_request(source, solver, scheduler.grid, request)
     return timeline_at(source, plan.levels, device, request)
 

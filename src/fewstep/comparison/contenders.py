@@ -3,13 +3,14 @@
 import hashlib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fewstep.fitted import Calibration
+from fewstep.grids import Grid
 from fewstep.model_subject import ModelSubject
 from fewstep.plan import Plan
 from fewstep.planning import GridLike, SolverLike, read_solver
@@ -53,7 +54,9 @@ def entries(subject: Subject, solvers: Any, budgets: Sequence[int]) -> list[Entr
             if (setting := subject.stock_scheduler()) is None:
                 raise ValueError("Only a pipeline has a stock scheduler.")
             name = f"stock ({type(setting).__name__})" if name == "stock" else name
-        if hasattr(setting, "set_timesteps"):
+        if _is_our_scheduler(setting):
+            found += _our_scheduler_entries(subject, name, setting, budgets)
+        elif hasattr(setting, "set_timesteps"):
             found += [_scheduler_entry(subject, name, setting, nfe) for nfe in budgets]
         else:
             found += _own_entries(subject, name, setting, budgets)
@@ -79,10 +82,41 @@ def split_setting(setting: Any) -> tuple[Any, GridLike]:
     return (setting[0], setting[1]) if isinstance(setting, tuple) else (setting, None)
 
 
-def _own_entries(subject: Subject, name: str, setting: Any, budgets: Sequence[int]) -> list[Entry]:
+def _is_our_scheduler(setting: Any) -> bool:
+    """Told without importing diffusers."""
+    return hasattr(setting, "set_timesteps") and setting.config.get("_class_name") == "Scheduler"
+
+
+def _our_scheduler_entries(
+    subject: Subject, name: str, scheduler: Any, budgets: Sequence[int]
+) -> list[Entry]:
+    """It runs as it is, since its config may differ from the model's."""
+    config, setting = scheduler.config, (scheduler.solver, scheduler.grid)
+    overrides = "".join(f", {key}={config[key]!r}" for key in config["_overridden"])
+    return [
+        replace(
+            entry,
+            key=_hash((entry.key, _settings(config))),
+            solve=partial(subject.solve_with, scheduler, entry.nfe),
+        )
+        for entry in _own_entries(subject, name, setting, budgets, overrides)
+    ]
+
+
+def _settings(config: Mapping[str, Any]) -> list[tuple[str, str]]:
+    return sorted((key, repr(value)) for key, value in config.items() if key[0] != "_")
+
+
+def _written(value: Any) -> str:
+    return f"fewstep.{value!r}" if isinstance(value, Solver | Grid) else repr(value)
+
+
+def _own_entries(
+    subject: Subject, name: str, setting: Any, budgets: Sequence[int], overrides: str = ""
+) -> list[Entry]:
     setting, grid = split_setting(setting)
     solver: SolverLike = read_solver(setting)
-    written = f"fewstep.{setting!r}" if isinstance(setting, Solver) else repr(setting)
+    written = _written(setting)
     if isinstance(solver, Calibration):
         solver.check_shape(subject.layout.shape)
         solver.check_guidance(subject.guidance)
@@ -93,18 +127,20 @@ def _own_entries(subject: Subject, name: str, setting: Any, budgets: Sequence[in
             )
         budgets = solver.budgets
         written = "calibration" if solver is setting else f"fewstep.load({str(setting)!r})"
-    options = f"solver={written}" + ("" if grid is None else f", grid={grid!r}")
+    options = f"solver={written}" + ("" if grid is None else f", grid={_written(grid)}")
     return [
-        plan_entry(subject, name, subject.plan(nfe, solver, grid), _code(subject, options, nfe))
+        plan_entry(
+            subject, name, subject.plan(nfe, solver, grid), _code(subject, options, overrides, nfe)
+        )
         for nfe in budgets
     ]
 
 
-def _code(subject: Subject, options: str, nfe: int) -> str:
+def _code(subject: Subject, options: str, overrides: str, nfe: int) -> str:
     if isinstance(subject, ModelSubject):
         return f"x = fewstep.sample(model, noise, nfe={nfe}, {options})"
-    swap = f"pipe.scheduler = fewstep.Scheduler.from_config(pipe.scheduler.config, {options})"
-    return f"{swap}  # num_inference_steps={nfe}"
+    swap = f"fewstep.Scheduler.from_config(pipe.scheduler.config, {options}{overrides})"
+    return f"pipe.scheduler = {swap}  # num_inference_steps={nfe}"
 
 
 def _scheduler_entry(subject: Subject, name: str, scheduler: Any, nfe: int) -> Entry:
@@ -115,7 +151,7 @@ def _scheduler_entry(subject: Subject, name: str, scheduler: Any, nfe: int) -> E
         or bool(config.get("stochastic_sampling"))
     )
     steps = -(-nfe // scheduler.order)
-    settings = sorted((key, repr(value)) for key, value in config.items() if key[0] != "_")
+    settings = _settings(config)
     stock = getattr(subject.stock_scheduler(), "config", {})
     defaulted = config.get("_use_default_values", ())
     changes = "".join(

@@ -1,7 +1,8 @@
-"""Checks a calibration against the pipeline call that is using it."""
+"""What the pipeline call that is using a scheduler asks for."""
 
 import inspect
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 from fewstep.fitted import Calibration
@@ -29,31 +30,47 @@ def guidance_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
+def hand_off(arguments: Mapping[str, Any]) -> str | None:
+    """The argument with which SDXL or its refiner cuts the timesteps, if any does."""
+    names = "denoising_start", "denoising_end"
+    return next((name for name in names if 0 < (arguments.get(name) or 0) < 1), None)
+
+
+def strength_of(arguments: Mapping[str, Any]) -> float:
+    """The share of the timesteps that an img2img call runs."""
+    strength = arguments.get("strength")
+    return float(strength) if isinstance(strength, Real) and 0 < float(strength) < 1 else 1.0
+
+
 def check_whole_run(arguments: Mapping[str, Any]) -> None:
-    """SDXL and its refiner cut the timesteps at a level where a calibration makes no stop."""
-    for name in ("denoising_start", "denoising_end"):
-        if 0 < (arguments.get(name) or 0) < 1:
-            raise ValueError(
-                f"Calibrations and comparisons run from noise all the way to data, which {name} "
-                "cuts short. Use solver='auto' in both the base pipeline and its refiner."
-            )
+    if name := hand_off(arguments):
+        raise ValueError(
+            f"Calibrations and comparisons run from noise all the way to data, which {name} "
+            "cuts short. Use solver='auto' in both the base pipeline and its refiner."
+        )
 
 
-def check_calling_pipeline(calibration: Calibration, scheduler: object) -> None:
-    """A pipeline tells its scheduler neither the guidance, nor where it will stop, nor the
-    proportions of packed latents. Only its own frame holds them, so look there."""
+def pipeline_arguments(scheduler: object) -> Mapping[str, Any]:
+    """Those of the call that is using `scheduler`, or none outside a pipeline.
+
+    A pipeline tells its scheduler neither the guidance, nor where it will start or stop, nor the
+    proportions of packed latents. Only its own frame holds them, so look there.
+    """
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == "__call__":
-            arguments = frame.f_locals
-            if getattr(arguments.get("self"), "scheduler", None) is scheduler:
-                check_whole_run(arguments)
-                # Someone's own loop may guide under other names, which says nothing of its scale.
-                if any(name in arguments for name in GUIDANCE_ARGUMENTS):
-                    calibration.check_guidance(guidance_settings(arguments))
-                _check_proportions(calibration, *map(arguments.get, ("self", "height", "width")))
-                return
+        called = frame.f_code.co_name == "__call__"
+        if called and getattr(frame.f_locals.get("self"), "scheduler", None) is scheduler:
+            return frame.f_locals
         frame = frame.f_back
+    return {}
+
+
+def check_call(calibration: Calibration, arguments: Mapping[str, Any]) -> None:
+    check_whole_run(arguments)
+    # Someone's own loop may guide under other names, which says nothing of its scale.
+    if any(name in arguments for name in GUIDANCE_ARGUMENTS):
+        calibration.check_guidance(guidance_settings(arguments))
+    _check_proportions(calibration, *map(arguments.get, ("self", "height", "width")))
 
 
 def _check_proportions(calibration: Calibration, pipe: Any, height: Any, width: Any) -> None:

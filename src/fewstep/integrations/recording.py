@@ -21,8 +21,10 @@ from fewstep.integrations.caller import check_whole_run, guidance_settings
 from fewstep.integrations.pipelines import PipelineCall
 from fewstep.integrations.source import diffusers_class
 from fewstep.integrations.step_output import without_variance
-from fewstep.integrations.timeline import Request, is_plain_count, timeline_at
+from fewstep.integrations.timeline import Request, is_plain_count, plan_request, timeline_at
 from fewstep.integrations.tokens import packs_tokens, token_layout
+from fewstep.plan import Plan
+from fewstep.planning import GridLike, SolverLike, make_plan
 from fewstep.scheduler import Scheduler
 from fewstep.schedules import Level
 from fewstep.subject import Calls, Subject
@@ -50,7 +52,7 @@ class _Recorder(Scheduler):
         if timesteps is not None or not (sigmas is None or is_plain_count(sigmas)):
             raise ValueError("This pipeline sets its own timesteps, so fewstep cannot choose them.")
         self.mu, levels = mu, [*self.levels, self.source.schedule().clean]
-        self._use(timeline_at(self.source, levels, device, Request(None, None, None, mu)))
+        self._use(timeline_at(self.source, levels, device, Request(None, mu=mu)))
 
     def set_begin_index(self, begin_index: int = 0) -> None:
         if begin_index:
@@ -79,15 +81,14 @@ class PipelineSubject(Subject):
         self.call = PipelineCall(pipe, **inputs)
         check_whole_run(self.call.arguments)
         self._config = Scheduler.from_config(pipe.scheduler.config, solver="auto").config
-        source = Scheduler(**self._config).source
+        source = self._source = Scheduler(**self._config).source
         self.schedule, self.predicts = source.schedule(), source.predicts
         self.threshold, self.guidance = source.threshold, guidance_settings(self.call.settings)
         self.conditions, self.conditional = self.call.conditions, bool(self.call.cond)
-        # One call shows the shape of the latents, and the shift that goes with it.
-        recorder = self._recorder(self.plan(1).levels[:1])
-        with closing(self._exchanges(recorder, range(1))) as exchanges:
-            shape = next(exchanges)[0].shape[1:]
-        self.schedule, self._layout = source.schedule(recorder.mu), self._find_layout(shape)
+        self._top = make_plan(self.schedule, self.predicts, 1).levels[0]
+        self._first_call = functools.cache(self._watch_first_call)
+        shape, self._mu = self._first_call(1)
+        self.schedule, self._layout = source.schedule(self._mu), self._find_layout(shape)
         if batch_size is None:
             batch_size = int(np.clip(50_000 // np.prod(shape), 1, 16))
         self.batch_size = check_count("batch_size", batch_size, 2**20)
@@ -95,6 +96,17 @@ class PipelineSubject(Subject):
     @property
     def layout(self) -> Layout:
         return self._layout
+
+    def _watch_first_call(self, steps: int) -> tuple[tuple[int, ...], float | None]:
+        """The shape of the latents, and the shift that goes with it and with `steps`."""
+        recorder = self._recorder([self._top] * steps)
+        with closing(self._exchanges(recorder, range(1))) as exchanges:
+            return next(exchanges)[0].shape[1:], recorder.mu
+
+    def plan(self, nfe: int | None, solver: SolverLike = "auto", grid: GridLike = None) -> Plan:
+        """The one that a `Scheduler` would run in this pipeline."""
+        mu = self._mu if self._mu is None or nfe is None else self._first_call(nfe)[1]
+        return plan_request(self._source, solver, grid, Request(nfe, mu=mu))
 
     def _find_layout(self, shape: tuple[int, ...]) -> Layout:
         pipe = self.call.pipe
@@ -167,7 +179,7 @@ class PipelineSubject(Subject):
 
     def pictures(self, samples: np.ndarray, seeds: Sequence[int]) -> np.ndarray | None:
         """Decoded by the pipeline itself, in a run whose only step returns them."""
-        recorder = self._recorder(self.plan(1).levels[:1])
+        recorder = self._recorder([self._top])
         recorder.exchange = lambda x, output: samples
         decoded = self._run(recorder, 1, seeds)
         decoded = decoded[:, decoded.shape[1] // 2] if decoded.ndim == 5 else decoded

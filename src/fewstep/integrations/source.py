@@ -3,15 +3,14 @@
 import functools
 import inspect
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import diffusers
-import numpy as np
 
 from fewstep.grids import Grid
-from fewstep.schedules import DiscreteVP, Floats, Level, RectifiedFlow, Schedule
+from fewstep.integrations.spacing import KarrasFlowGrid, StockFlowGrid, table_spacing
+from fewstep.schedules import DiscreteVP, RectifiedFlow, Schedule
 from fewstep.thresholds import Clip, DynamicThreshold
 
 FLOW_CLASSES = ("FlowMatchEulerDiscreteScheduler", "FlowMatchHeunDiscreteScheduler")
@@ -34,6 +33,7 @@ MODEL_SETTINGS = (
     *("num_train_timesteps", "trained_betas", "rescale_betas_zero_snr", "prediction_type"),
     *("use_flow_sigmas", "invert_sigmas", "steps_offset", "variance_type", "integer"),
 )
+RESPACINGS = "use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas"
 REFUSED_SETTINGS = {"stochastic_sampling": True, "timestep_type": "continuous"}
 
 
@@ -87,26 +87,15 @@ def check_overrides(name: str, overrides: Collection[str]) -> None:
             raise ValueError(f"{key} would have no effect here: choose with solver= and grid=.")
 
 
-def with_defaults(config: Mapping[str, Any], name: str) -> dict[str, Any]:
-    return {**_defaults(name), **{k: v for k, v in config.items() if k != "_use_default_values"}}
-
-
-@dataclass(frozen=True)
-class StockFlowGrid(Grid):
-    """The model's own spacing, by diffusers' own code, shifted once."""
-
-    settings: tuple[tuple[str, Any], ...]
-    mu: float | None
-
-    def shifted(self, sigmas: Sequence[float] | Floats) -> Floats:
-        stock = diffusers_class(FLOW_CLASSES[0])(**dict(self.settings))
-        if len(sigmas) == 1:  # stretching one sigma to a terminal value divides by zero
-            stock.register_to_config(shift_terminal=None)
-        stock.set_timesteps(sigmas=list(sigmas), mu=self.mu)
-        return np.array(stock.sigmas.tolist())
-
-    def times(self, schedule: Schedule, top: Level, bottom: Level, steps: int) -> Floats:
-        return self.shifted(np.linspace(1, 1 / steps, steps))
+def completed(config: Mapping[str, Any], name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A stock scheduler that is swapped back in replaces the entries marked as defaults."""
+    check_overrides(name, overrides)
+    defaulted = {*config.get("_use_default_values", ()), *(_defaults(name).keys() - config.keys())}
+    marks = {
+        "_use_default_values": sorted(defaulted - overrides.keys()),
+        "_overridden": sorted({*config.get("_overridden", ()), *overrides}),
+    }
+    return {**_defaults(name), **config, **overrides, **marks}
 
 
 class Source:
@@ -142,11 +131,17 @@ class Source:
             self.threshold = DynamicThreshold(quantile, largest)
         elif own.get("clip_sample"):
             self.threshold = Clip(own.get("clip_sample_range", 1.0))
+        self._spacing: Grid | None = None
         if self.flow:
             shared = _defaults(FLOW_CLASSES[0])
             self._flow = {**shared, **{key: own[key] for key in shared if key in own}}
             self._flow["shift"] = own.get("shift", own.get("flow_shift"))
+            if name not in FLOW_CLASSES:  # where these settings mean something else
+                self._flow |= dict.fromkeys(RESPACINGS, False)
+            if name == "UniPCMultistepScheduler" and own["use_karras_sigmas"]:
+                self._spacing = KarrasFlowGrid(own["sigma_min"], own["sigma_max"])
         else:
+            self._spacing = table_spacing(own)
             self.betas = diffusers_class(name)(**{key: own[key] for key in _defaults(name)}).betas
             self._table = DiscreteVP(self.betas, integer=config.get("integer"))
 
@@ -157,6 +152,9 @@ class Source:
         if self._flow["use_dynamic_shifting"] and mu is not None:
             shift = math.exp(mu) if self._flow["time_shift_type"] == "exponential" else mu
         return RectifiedFlow(shift, noise_to_data=self._flow["invert_sigmas"])
+
+    def stock_grid(self, mu: float | None) -> Grid:
+        return self._spacing or self.flow_grid(mu)
 
     def flow_grid(self, mu: float | None) -> StockFlowGrid:
         if self._flow["use_dynamic_shifting"] and mu is None:

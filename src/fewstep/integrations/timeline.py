@@ -1,7 +1,7 @@
 """From the arguments of `set_timesteps` to the times of a run, and from a time to its place."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,19 +11,23 @@ from fewstep.arrays import constant_when_compiled
 from fewstep.checks import check_count
 from fewstep.fitted import Calibration
 from fewstep.grids import Auto, Leading, Trailing, Uniform
+from fewstep.integrations.caller import hand_off, strength_of
 from fewstep.integrations.source import Source
+from fewstep.integrations.spacing import StrengthGrid
 from fewstep.plan import Plan
 from fewstep.planning import GridLike, SolverLike, as_grid, make_plan
 from fewstep.schedules import Level, Schedule
 
 
 class Request(NamedTuple):
-    """The arguments of `set_timesteps`."""
+    """The arguments of `set_timesteps`, and how its caller will cut the result."""
 
     steps: int | None
-    timesteps: tuple[float, ...] | None
-    sigmas: tuple[float, ...] | None
-    mu: float | None
+    timesteps: tuple[float, ...] | None = None
+    sigmas: tuple[float, ...] | None = None
+    mu: float | None = None
+    strength: float = 1.0
+    hands_off: bool = False
 
 
 class Timeline(NamedTuple):
@@ -50,17 +54,20 @@ def timeline_at(source: Source, levels: Sequence[Level], device: Any, request: R
     return Timeline(tuple(request), labels, timesteps, torch.tensor(sigmas))
 
 
-def read_request(count: int | None, timesteps: Any, sigmas: Any, mu: float | None) -> Request:
+def read_request(
+    call: Mapping[str, Any], count: int | None, timesteps: Any, sigmas: Any, mu: float | None
+) -> Request:
     timesteps, sigmas = (None if v is None else tuple(map(float, v)) for v in (timesteps, sigmas))
     if count is not None or not (timesteps or sigmas):
         count = check_count("num_inference_steps", count)
-    return Request(count, timesteps, sigmas, None if mu is None else float(mu))
+    mu = None if mu is None else float(mu)
+    return Request(count, timesteps, sigmas, mu, strength_of(call), bool(hand_off(call)))
 
 
 def plan_request(
     source: Source, solver: SolverLike, grid: GridLike, request: Request, skip: int = 0
 ) -> Plan:
-    count, timesteps, sigmas, mu = request
+    count, timesteps, sigmas, mu, *_ = request
     schedule = source.schedule(mu)
     if source.flow and sigmas and not timesteps and is_plain_count(sigmas):
         count, sigmas = len(sigmas), None
@@ -72,12 +79,23 @@ def plan_request(
             )
         count, grid = None, _boundaries(source, schedule, timesteps, sigmas, mu)
     elif not isinstance(solver, Calibration):
-        grid = as_grid(grid)
-        if source.flow and grid in (Auto(), Trailing(), Uniform()):
-            grid = source.flow_grid(mu)
-        elif grid == Leading():
-            grid = Leading(source.steps_offset)
+        grid = _for_source(as_grid(grid), source, request)
     return make_plan(schedule, source.predicts, count, solver, grid, skip=skip)
+
+
+def _for_source(grid: GridLike, source: Source, request: Request) -> GridLike:
+    if source.flow and grid in (Trailing(), Uniform()):
+        return source.flow_grid(request.mu)
+    if grid == Leading():
+        return Leading(source.steps_offset)
+    if grid != Auto():
+        return grid
+    # A refiner finds its start on its own grid, so that must not depend on the base's strength.
+    if source.flow or request.hands_off:
+        return source.stock_grid(request.mu)
+    if request.strength < 1:
+        return StrengthGrid(source.stock_grid(request.mu), request.strength)
+    return grid
 
 
 def is_plain_count(sigmas: Sequence[float]) -> bool:
