@@ -108,3 +108,12 @@ def test_adaptive_stops_at_its_cap():
     with pytest.raises(ValueError, match="more than 7 calls"):
         fewstep.sample(problem.model(SCHEDULES["linear"]), normal(2, 2), 7, solver="dpm-adaptive")
     assert len(problem.times) <= 7
+
+
+@pytest.mark.parametrize("std", [0.1, 0.5, 3.0])
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_adaptive_does_not_leap_over_the_data(name, std):
+    schedule, problem, x = SCHEDULES[name], Gaussian(0.0, std), normal(4, 64)
+    top = schedule.level(schedule.t_noise)
+    exact = problem.solution(x * schedule.prior_scale(top), top, schedule.clean)
+    assert rms(fewstep.sample(problem.model(schedule), x, solver="dpm-adaptive"), exact) < std / 20

@@ -15,6 +15,9 @@ from fewstep.solvers.single_step import DPMSolver
 # Runs a plan from a state. It takes model outputs from the list first, and adds new ones to it.
 Advance = Callable[[Plan, Array, list[Array]], Array]
 
+# In lambda. In pure noise both orders agree, so a step could grow past all that happens later.
+LONGEST_STEP = 1.5
+
 
 @dataclass(frozen=True)
 class Adaptive:
@@ -57,7 +60,7 @@ class Adaptive:
             yield here, x
         h, previous = 0.05, x
         while here.lam < stop.lam - 1e-9:
-            h = min(h, stop.lam - here.lam)
+            h = min(h, LONGEST_STEP, stop.lam - here.lam)
             lams = [here.lam + h * u for u in (*solver.stages(0, self.order), 1.0)]
             *stages, there = schedule.levels(schedule.time_at(lams))
             outputs: list[Array] = []

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy.special import roots_sh_legendre
@@ -9,11 +10,12 @@ from scipy.special import roots_sh_legendre
 from fewstep.schedules import RectifiedFlow, Schedule
 from fewstep.solvers.base import Solver, Step
 from fewstep.solvers.multistep import UniPC
-from fewstep.solvers.weights import kernel
+from fewstep.solvers.weights import MOST_CLOSING_GAIN, kernel, tamed
 from fewstep.tape import Sum, Tape, weighted
 from fewstep.targets import DATA
 
 _NODES, _WEIGHTS = roots_sh_legendre(12)
+MOST_GAIN = 100.0
 
 
 @dataclass(frozen=True)
@@ -41,15 +43,18 @@ class Auto(Solver):
             x, data = tape.call(x, start, DATA)
             if past:
                 system, known = equations[index - 1], len(past)
-                change = _weights(system, 0, known + 1)
-                change[1:] -= _weights(system, 1, known)
+                change = np.subtract(
+                    _weights(system, 0, known + 1), [0, *_weights(system, 1, known)]
+                )
                 gain = kernel(steps[index - 1][0], start).gain
                 x += weighted((gain * change).tolist(), [data, *past])
             # A table of betas says nothing below its first entry, so do not extrapolate there.
             beyond = tape.schedule.discrete and start.time <= tape.schedule.t_low
             past = [data] if beyond else [data, *past][:points]
-            mean = weighted(_weights(equations[index], 1, len(past)).tolist(), past)
-            x = kernel(start, end).step(x, mean)
+            most = MOST_GAIN if end.beta else MOST_CLOSING_GAIN
+            weights = tamed(partial(_weights, equations[index], 1), len(past), most)
+            del past[len(weights) :]
+            x = kernel(start, end).step(x, weighted(weights, past))
         return x
 
 
@@ -80,5 +85,6 @@ def _collocation(schedule: Schedule, steps: Sequence[Step]) -> tuple[int, np.nda
     return points, np.concatenate([values, means], axis=1)
 
 
-def _weights(system: np.ndarray, first: int, count: int) -> np.ndarray:
-    return np.linalg.solve(system[first : first + count, :count].T, system[-1, :count])
+def _weights(system: np.ndarray, first: int, count: int) -> list[float]:
+    solved = np.linalg.solve(system[first : first + count, :count].T, system[-1, :count])
+    return list(solved.tolist())

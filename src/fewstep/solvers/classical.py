@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fewstep.checks import check_count
+from fewstep.grids import HIGH_SIGMA
 from fewstep.schedules import Level, Schedule
 from fewstep.solvers.base import Solver, Step, is_regular
 from fewstep.solvers.weights import kernel
@@ -24,9 +25,9 @@ class Frame(NamedTuple):
         return to.scale / self.scale * x + to.scale * (to.position - self.position) * mean_slope
 
 
-def straight_frame(level: Level, steps: Sequence[Step]) -> Frame:
-    """x / alpha against sigma; on a run that touches pure noise, the rectified flow's frame."""
-    if steps[0][0].alpha and steps[-1][-1].alpha:
+def straight_frame(level: Level, steps: Sequence[Step], highest: float = math.inf) -> Frame:
+    """x / alpha against sigma; on a run that reaches `highest`, the rectified flow's frame."""
+    if max(steps[0][0].sigma, steps[-1][-1].sigma) < highest:
         return Frame(level.alpha, level.sigma, NOISE)
     scale = level.alpha + level.beta
     return Frame(scale, level.beta / scale, Mix(-1.0, 1.0))
@@ -35,7 +36,7 @@ def straight_frame(level: Level, steps: Sequence[Step]) -> Frame:
 def _model_frame(schedule: Schedule, level: Level, steps: Sequence[Step]) -> Frame:
     """x against model time. A table of betas has no smooth derivative in it, so use sigma."""
     if schedule.discrete:
-        return straight_frame(level, steps)
+        return straight_frame(level, steps, HIGH_SIGMA)  # a cosine table reaches 20,000
     return Frame(1.0, level.time, target_mix("velocity", schedule, level) if level.beta else NOISE)
 
 

@@ -1,7 +1,9 @@
 """DEIS (Zhang and Chen, 2023): Adams-Bashforth on the noise prediction, with exact kernel."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy.special import roots_sh_legendre
@@ -10,7 +12,13 @@ from fewstep.checks import check_count, check_name
 from fewstep.schedules import Floats, Level, Schedule
 from fewstep.solvers.base import Solver, Step
 from fewstep.solvers.single_step import DPMSolver, staged_step
-from fewstep.solvers.weights import exponential_moments, interpolation_weights, kernel
+from fewstep.solvers.weights import (
+    MOST_CLOSING_GAIN,
+    exponential_moments,
+    interpolation_weights,
+    kernel,
+    tamed,
+)
 from fewstep.tape import Sum, Tape, weighted
 from fewstep.targets import NOISE
 
@@ -58,14 +66,21 @@ class DEIS(Solver):
             if start.alpha:
                 past = [(start, mean), *past][: self.points]
             warm = len(past) == self.points if self.start == "ddim" else True
-            if warm and len(past) > 1 and end.alpha and (end.beta or self.variable != "lambda"):
+            finite = end.alpha and (end.beta or self.variable != "lambda")
+            # A schedule that keeps some noise at its last time leaves it in no time at all.
+            if warm and len(past) > 1 and finite and start.time != end.time:
                 levels, values = zip(*past, strict=True)
-                mean = weighted(self._weights(tape.schedule, levels, end), values)
+                weights_for = partial(self._weights, tape.schedule, levels, end)
+                crowded = not end.beta and levels[-1].sigma < 2 * start.sigma
+                weights = tamed(weights_for, len(past), MOST_CLOSING_GAIN if crowded else math.inf)
+                mean = weighted(weights, values[: len(weights)])
             x = exact.step(x, mean)
         return x
 
-    def _weights(self, schedule: Schedule, levels: Sequence[Level], end: Level) -> list[float]:
-        start, count = levels[0], len(levels)
+    def _weights(
+        self, schedule: Schedule, levels: Sequence[Level], end: Level, count: int
+    ) -> list[float]:
+        start, levels = levels[0], levels[:count]
         *nodes, stop = (getattr(level, VARIABLES[self.variable]) for level in (*levels, end))
         origin, width = nodes[0], stop - nodes[0]
         if self.variable == "lambda":

@@ -1,7 +1,7 @@
 """The integrals that exponential integrators are made of."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,8 @@ from scipy.special import hyp1f1
 from fewstep.schedules import Floats, Level
 from fewstep.tape import FRESH_NOISE, Sum
 from fewstep.targets import DATA, NOISE, Mix
+
+MOST_CLOSING_GAIN = 12.0  # no later call corrects the step to clean data
 
 
 class Kernel(NamedTuple):
@@ -70,3 +72,13 @@ def exact_weights(nodes: Sequence[float], rate: float) -> list[float]:
 def midpoint_weights(second_node: float) -> list[float]:
     """The value at u = 1/2 of the line through u = 0 and `second_node`."""
     return [1 - 0.5 / second_node, 0.5 / second_node]
+
+
+def tamed(weights_for: Callable[[int], Sequence[float]], points: int, most: float) -> list[float]:
+    """The weights on as many of the newest points as magnify their errors by `most` or less.
+
+    A long step after calls that crowd together would magnify rounding a millionfold.
+    """
+    while sum(map(abs, weights := weights_for(points))) > most and points > 1:
+        points -= 1
+    return list(weights)
