@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -264,3 +265,61 @@ def test_code_in_a_model_folder_is_not_run(tmp_path):
     (tmp_path / "model/custom.py").write_text("open('ran', 'w').close()")
     run("sample", "model", "--out", "a.png", fails_with="Cannot load")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("from_first_release", [False, True])
+def test_overwriting_a_folder_spares_other_numbered_files(models, tmp_path, from_first_release):
+    def names():
+        return {file.name for file in (tmp_path / "out").glob("[0-9]*")}
+
+    common = "sample", models / "ddpm", "--nfe", 2, "--out", "out"
+    run(*common, "--count", 3)
+    if from_first_release:
+        manifest = tmp_path / "out/fewstep-run.json"
+        kept = json.loads(manifest.read_text())
+        del kept["count"], kept["parts"]
+        manifest.write_text(json.dumps(kept))
+    mine = {"000009.png", "261003.png", "20261003.png", "1759500000.npy", "0000001.png"}
+    for name in mine:
+        (tmp_path / "out" / name).write_text("mine")
+    run(*common, "--count", 2)
+    assert names() == mine | {"000000.png", "000001.png", "000002.png"}
+    run(*common, "--count", 1, "--seed", 5, "--overwrite")
+    assert names() == mine | {"000000.png"}
+    run(*common, "--count", 10, "--overwrite", fails_with="did not write out/000009.png")
+
+
+def test_another_size_of_the_same_weights_is_another_run(tmp_path):
+    pipe, command = pipelines.ddpm(), ("sample", "model", "--nfe", 2, "--count", 2, "--out", "out")
+    pipe.save_pretrained("model")
+    run(*command)
+    pipe.unet.register_to_config(sample_size=16)
+    pipe.save_pretrained("model")
+    run(*command, fails_with="differs in its parts")
+    (tmp_path / "out/fewstep-run.json").write_text("")
+    run(*command, fails_with="fewstep-run.json is damaged")
+
+
+def test_prompts_from_a_pipe(models, tmp_path):
+    reader, writer = os.pipe()
+    os.write(writer, b"a cat\na dog\n")
+    os.close(writer)
+    options = "--nfe", 2, "--prompt-file", f"/dev/fd/{reader}", "--out", "out"
+    run("sample", models / "stable_diffusion", *options)
+    os.close(reader)
+    assert len(pixels(tmp_path / "out")) == 2
+
+
+def test_failures_that_come_from_other_libraries(models, tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/model_index.json").write_text('{"_class_name": "FuturePipeline"}')
+    run("sample", "model", "--out", "a.png", fails_with="FuturePipeline")
+    common = "sample", models / "stable_diffusion", "--out", "a.png", "--prompt"
+    run(*common, "caf\udce9", fails_with="not UTF-8")
+    run(*common, "a cat", "--size", 2**27, fails_with="Out of memory")
+
+
+def test_compare_names_both_files_that_it_would_replace(tmp_path):
+    for name in ("c.html", "c.json"):
+        (tmp_path / name).write_text("mine")
+    run("compare", "./absent", "--out", "c.html", fails_with="replace c.html and c.json")

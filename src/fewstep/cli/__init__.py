@@ -15,6 +15,13 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except (ValueError, OSError, FloatingPointError) as error:
             raise click.ClickException(str(error)) from error
+        except RuntimeError as error:
+            # PyTorch has a class for this on accelerators only.
+            if not any(words in str(error) for words in ("out of memory", "allocate memory")):
+                raise
+            raise click.ClickException(
+                f"Out of memory: lower --batch-size, --size or --frames. ({error})"
+            ) from error
         except ModuleNotFoundError as error:
             raise click.ClickException(
                 f"This command needs the module {error.name}. Install fewstep with its extras: "

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -43,11 +44,14 @@ class ModelOptions:
     dtype: str
 
     def inputs(self) -> dict[str, Any]:
-        """The arguments of the pipeline's call that were given."""
+        """The given arguments of the pipeline's call. Ask once: the prompts may be in a pipe."""
         if self.guidance is not None and not math.isfinite(self.guidance):
             raise ValueError(f"--guidance must be a finite number, not {self.guidance}.")
         width, height = self.size or (None, None)
         prompts = [*self.prompt, *(read_prompts(self.prompt_file) if self.prompt_file else ())]
+        for text in (*self.prompt, self.negative_prompt or ""):
+            if re.search("[\ud800-\udfff]", text):  # how Python keeps undecodable bytes
+                raise ValueError(f"The prompt {text!a} is not UTF-8 text.")
         given = {
             "prompts": prompts or None,
             "negative_prompt": self.negative_prompt,
@@ -57,10 +61,6 @@ class ModelOptions:
             "num_frames": self.frames,
         }
         return {name: value for name, value in given.items() if value is not None}
-
-    def identity(self) -> dict[str, Any]:
-        """All that decides which samples come out, besides the model and the solver."""
-        return {"seed": self.seed, "dtype": self.dtype, **self.inputs()}
 
     def binding(self) -> list[str]:
         """The options that a calibration holds its user to, as they are typed."""
@@ -91,7 +91,7 @@ class ModelOptions:
             pipe = diffusers.DiffusionPipeline.from_pretrained(
                 self.model, dtype=getattr(torch, self.dtype), trust_remote_code=False
             )
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, AttributeError) as error:  # the last for an unknown class
             reason = str(error).strip().splitlines()[0]
             raise ValueError(
                 f"Cannot load {self.model!r} as a diffusers pipeline, from a folder or from the "

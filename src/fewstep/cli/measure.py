@@ -17,12 +17,14 @@ from fewstep.measuring import calibrate, compare
 from fewstep.planning import as_grid, read_solver
 
 
-def _check_new(path: Path, suffix: str, overwrite: bool) -> None:
-    if path.suffix != suffix:
-        raise ValueError(f"--out must end in {suffix}, but is {path}.")
-    check_writable(path)
-    if path.exists() and not overwrite:
-        raise ValueError(f"{path} exists. Choose another --out, or --overwrite.")
+def _check_new(out: Path, suffixes: tuple[str, ...], overwrite: bool) -> None:
+    if out.suffix != suffixes[0]:
+        raise ValueError(f"--out must end in {suffixes[0]}, but is {out}.")
+    paths = list(map(out.with_suffix, suffixes))
+    for path in paths:
+        check_writable(path)
+    if not overwrite and (taken := " and ".join(str(path) for path in paths if path.exists())):
+        raise ValueError(f"This would replace {taken}. Choose another --out, or --overwrite.")
 
 
 def run_calibrate(
@@ -33,7 +35,7 @@ def run_calibrate(
     check_budgets(nfe)
     fitting_seeds(options.seed, samples)
     check_name("method", method, METHODS)
-    _check_new(out, ".safetensors", overwrite)
+    _check_new(out, (".safetensors",), overwrite)
     partial = out.with_name(f"{out.name}.fewstep-resume")
     with launched_processes() as processes:
         calibration = calibrate(
@@ -73,8 +75,7 @@ def run_compare(
     for solver, grid in map(split_setting, set(solvers) - {"stock"}):
         read_solver(solver)
         as_grid(grid)
-    _check_new(out, ".html", overwrite)
-    _check_new(out.with_suffix(".json"), ".json", overwrite)
+    _check_new(out, (".html", ".json"), overwrite)
     comparison = compare(
         options.pipeline(),
         nfe=nfe,

@@ -2,13 +2,13 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import math
 import re
 import shutil
 import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from fewstep.processes import Processes
 
 MOST_IN_GRID = 256
 MANIFEST = "fewstep-run.json"
-_SAMPLE = re.compile(r"\d{6,}\.(png|npy)")
+_SAMPLE = re.compile(r"([0-9]{6}|[1-9][0-9]{6})\.(png|npy)")
 
 
 class Output(ABC):
@@ -80,19 +80,42 @@ def output_for(path: Path, count: int) -> Output:
 class Folder(Output):
     """000000.png and so on: video as animated PNG, and anything else as .npy."""
 
-    def _recorded(self) -> Any:
-        manifest = self.path / MANIFEST
-        return json.loads(manifest.read_text(encoding="utf-8")) if manifest.exists() else None
+    def _manifest(self) -> dict[str, Any] | None:
+        file = self.path / MANIFEST
+        try:
+            return dict(json.loads(file.read_bytes())) if file.exists() else None
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{file} is damaged ({error}). Choose another --out.") from error
 
-    def _samples(self) -> Sequence[Path]:
-        return [file for file in self.path.glob("*") if _SAMPLE.fullmatch(file.name)]
+    def _recorded(self) -> Any:
+        if (manifest := self._manifest()) is None:
+            return None
+        manifest.pop("count", None)
+        # Manifests from 0.1.0 do not describe the model's parts.
+        return {key: self.identity[key] for key in self.identity.keys() & {"parts"}} | manifest
+
+    def _numbered(self) -> dict[Path, int]:
+        return {f: int(f.stem) for f in self.path.glob("*") if _SAMPLE.fullmatch(f.name)}
+
+    def _extent(self) -> int:
+        """Higher numbers are not fewstep's: people name their own files by the date."""
+        if (manifest := self._manifest()) is None:
+            return 0
+        if "count" in manifest:
+            return int(manifest["count"])
+        numbers = set(self._numbered().values())  # 0.1.0 recorded no count
+        return next(n for n in itertools.count(self.count) if n not in numbers)
 
     def _check_place(self) -> None:
         if self.path.is_file():
             raise ValueError(f"{self.path} is a file, and samples need a folder.")
         check_writable(next(p for p in (self.path, *self.path.parents) if p.exists()) / MANIFEST)
-        if self._recorded() is None and any(f.name[0] != "." for f in self.path.glob("*")):
+        if self._manifest() is None and any(f.name[0] != "." for f in self.path.glob("*")):
             raise ValueError(f"{self.path} holds files that fewstep did not write. Choose another.")
+        added = range(self._extent(), self.count)
+        for file, number in self._numbered().items():
+            if number in added:
+                raise ValueError(f"fewstep did not write {file}, and needs that name. Move it.")
 
     def _other_run(self) -> str | None:
         recorded = self._recorded() or self.identity
@@ -103,16 +126,18 @@ class Folder(Output):
 
     def open(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        same = self._recorded() == self.identity
-        for file in self._samples():
-            if not same or (self._overwrite and int(file.stem) >= self.count):
+        same, extent = self._recorded() == self.identity, self._extent()
+        kept = 0 if not same else self.count if self._overwrite else extent
+        for file, number in self._numbered().items():
+            if kept <= number < extent:
                 file.unlink()
         for file in self.path.glob(".[0-9]*.tmp"):  # left by a kill
             file.unlink()
-        write_atomically(self.path / MANIFEST, json.dumps(self.identity, indent=2).encode())
+        manifest = self.identity | {"count": max(kept, self.count)}
+        write_atomically(self.path / MANIFEST, json.dumps(manifest, indent=2).encode())
 
     def missing(self) -> list[int]:
-        done = {int(f.stem) for f in self._samples()} if self._recorded() == self.identity else ()
+        done = set(self._numbered().values()) if self._recorded() == self.identity else ()
         return [index for index in range(self.count) if index not in done]
 
     def write(self, index: int, sample: np.ndarray) -> None:

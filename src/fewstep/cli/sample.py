@@ -1,7 +1,7 @@
 """`fewstep sample`."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,7 @@ def run(
         calls = _budget(nfe, scheduler.solver)
         method = {
             "weights": weights_checksum(pipe.components.values()),
+            "parts": _digest(list(map(_chosen_settings, pipe.components.values()))),
             "nfe": calls,
             "solver": _describe(scheduler.solver),
             "config": _digest(
@@ -54,7 +55,7 @@ def run(
             ),
             "grid": repr(as_grid(scheduler.grid)),
         }
-        output.claim(options.identity() | method, overwrite)
+        output.claim({"seed": options.seed, "dtype": options.dtype} | inputs | method, overwrite)
 
         def draw(batch: list[int]) -> np.ndarray:
             seeds, rows = [options.seed + i for i in batch], [i % call.conditions for i in batch]
@@ -71,6 +72,15 @@ def run(
 def _describe(solver: SolverLike) -> str:
     # A calibration's scores differ whenever its weights do.
     return _digest(solver.scores) if isinstance(solver, Calibration) else repr(as_solver(solver))
+
+
+def _chosen_settings(part: Any) -> list[tuple[str, Any]]:
+    """Of a diffusers network. Its defaults are left out, as a new release may add to them."""
+    config = getattr(part, "config", None)
+    if not (isinstance(config, Mapping) and hasattr(part, "state_dict")):
+        return []
+    defaults = config.get("_use_default_values", ())
+    return sorted(item for item in config.items() if item[0][0] != "_" and item[0] not in defaults)
 
 
 def _digest(value: object) -> str:
