@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+import torch.utils.checkpoint
 
 import fewstep
 from tests.exact import SCHEDULES, TARGETS, Gaussian, normal, rms
@@ -72,3 +73,75 @@ def test_dynamic_thresholding_uses_each_samples_quantile():
     limit = np.quantile(abs(data), 0.9, axis=1, keepdims=True).clip(1, 10)
     result = fewstep.DynamicThreshold(0.9, 10)(torch.tensor(data))
     np.testing.assert_allclose(result, data.clip(-limit, limit) / limit)
+
+
+@pytest.mark.parametrize(
+    ("cond", "null"),
+    [
+        (torch.ones(3, 2).half(), torch.zeros(2)),
+        (torch.ones(3, 2), np.zeros((1, 2))),
+        (torch.ones(3, 2), [0, 0]),
+        (torch.ones(3, 2, dtype=torch.bool), 0),
+    ],
+)
+def test_null_takes_the_type_of_the_conditions(cond, null):
+    seen, guidance = [], fewstep.ClassifierFree(3, null)
+    model = fewstep.Model(lambda x, t, c: seen.append(c) or x, LINEAR, guidance=guidance)
+    fewstep.sample(model, X, 1, cond=cond)
+    torch.testing.assert_close(seen[0], torch.cat([cond, torch.zeros_like(cond)]))
+
+
+@pytest.mark.parametrize(("null", "message"), [(None, "not None"), ([0, 0, 0], "has shape")])
+def test_a_null_that_fits_no_condition(null, message):
+    model = fewstep.Model(lambda x, t, c: x, LINEAR, guidance=fewstep.ClassifierFree(3, null))
+    with pytest.raises(ValueError, match=message):
+        fewstep.sample(model, X, 1, cond=torch.ones(3, 2))
+
+
+@pytest.mark.parametrize(
+    ("name", "interval"),
+    [
+        ("sd", (0.2, 0.9)),
+        ("sd", (0, 1)),
+        ("flow", (200, 800)),
+        ("flow", (0.5,)),
+        ("ve", (np.nan, 1)),
+    ],
+)
+def test_an_interval_that_would_switch_guidance_off(name, interval):
+    with pytest.raises(ValueError, match="model time"):
+        Gaussian().model(SCHEDULES[name], guidance=fewstep.ClassifierFree(3, 0, interval=interval))
+
+
+def classified(log_prob, x=X, **options):
+    guidance = fewstep.ClassifierGuidance.from_log_prob(log_prob, 1.0)
+    model = fewstep.Model(
+        lambda x, t: x.tanh().to(torch.bfloat16), LINEAR, "data", guidance=guidance
+    )
+    return fewstep.sample(model, x, 3, cond=torch.ones(3), start=0.3, **options)
+
+
+def test_classifiers_as_people_write_them():
+    def plain(x, t, cond):
+        assert x.dtype == X.dtype
+        return x.sin().sum(1) * cond
+
+    def checkpointed(*arguments):
+        return torch.utils.checkpoint.checkpoint(plain, *arguments, use_reentrant=False)
+
+    expected = classified(plain)
+    torch.testing.assert_close(classified(checkpointed), expected)
+    with torch.inference_mode():
+        torch.testing.assert_close(classified(plain), expected)
+    with pytest.raises(ValueError, match="no_grad"):
+        classified(torch.no_grad()(plain))
+    with pytest.raises(ValueError, match="one number for each sample"):
+        classified(lambda x, t, cond: x.log_softmax(1))
+
+
+def test_gradients_pass_through_a_classifier():
+    guidance = fewstep.ClassifierGuidance.from_log_prob(lambda x, t, c: x.sin().sum(1), 1.0)
+    model = Gaussian().model(LINEAR, guidance=guidance)
+    assert torch.autograd.gradcheck(
+        lambda x: fewstep.sample(model, x, 2, start=0.3, grad=True), X.clone().requires_grad_()
+    )

@@ -203,3 +203,61 @@ def test_a_large_state_is_summed_like_a_small_one(solver, layout):
             result = fewstep.sample(model, given.requires_grad_(), 6, solver=solver, grad=True)
         results.append(torch.stack([result, *torch.autograd.grad(result.sum(), given)]))
     torch.testing.assert_close(results[0][..., :4, :], results[1], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("array", [np.array, torch.tensor])
+@pytest.mark.parametrize("solver", ["auto", "dpm-adaptive"])
+def test_a_network_may_write_to_its_input_and_reuse_its_output(array, solver):
+    clean, x = Gaussian().model(SCHEDULES["sd"], "noise"), array(normal(4, 8))
+    buffer = array(normal(4, 8))
+
+    def net(x, t):
+        buffer[:] = clean.net(x, t)
+        x *= 0
+        return buffer
+
+    result = fewstep.sample(fewstep.Model(net, clean.schedule), x, 60, solver=solver)
+    np.testing.assert_array_equal(x, normal(4, 8))
+    np.testing.assert_array_equal(result, fewstep.sample(clean, x, 60, solver=solver))
+
+
+def test_jax_seeds_for_each_sample():
+    model, x = Gaussian().model(SCHEDULES["flow"]), jnp.ones((3, 4))
+
+    def draw(seed):
+        return fewstep.sample(model, x, 3, solver="ddpm", seed=seed)
+
+    np.testing.assert_array_equal(draw(jnp.arange(3)), draw([0, 1, 2]))
+    for key in (jax.random.key(0), jax.random.PRNGKey(0)):
+        keys = jax.random.split(key, 3)
+        np.testing.assert_array_equal(draw(keys), draw(list(keys)))
+        np.testing.assert_array_equal(draw(key), draw(jax.random.key(0)))
+
+
+def test_values_from_pytorch_count_as_numbers():
+    def draw(number, times):
+        model = Gaussian().model(fewstep.LinearVP(number(0.125), number(20.0)))
+        x = fewstep.sample(model, normal(2, 4), 4, grid=fewstep.Karras(number(5.0)))
+        return fewstep.sample(model, x, grid=times([0.6, 0.3, 0.0]), start=0.6)
+
+    np.testing.assert_allclose(draw(torch.tensor, torch.tensor), draw(float, list), rtol=1e-5)
+
+
+def test_a_flow_starts_from_pure_noise_on_the_leading_grid():
+    model = Gaussian().model(SCHEDULES["shifted"])
+    assert fewstep.plan_for(model, 5, grid="leading").levels == fewstep.plan_for(model, 5).levels
+
+
+def test_slips_that_are_named_at_once():
+    problem, schedule = Gaussian(), SCHEDULES["linear"]
+    model, x = problem.model(schedule), normal(2, 4)
+    for options in ({"threshold": 1.0}, {"threshold": fewstep.Clip}, {"guidance": 7.5}):
+        with pytest.raises(TypeError, match="must be one such as"):
+            problem.model(schedule, **options)
+    with pytest.raises(ValueError, match="until must be noisier"):
+        fewstep.invert(model, x, 5, until=schedule.t_low)
+    with pytest.raises(ValueError, match="step boundaries"):
+        fewstep.sample(model, x, grid=range(10**12))
+    with pytest.raises(ValueError, match="offset"):
+        fewstep.Leading(-1)
+    assert not problem.times

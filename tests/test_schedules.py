@@ -131,3 +131,34 @@ def test_weights_are_for_the_rounded_times(solver):
 def test_bad_schedules(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_a_cached_plan_serves_no_other_schedule():
+    class Scaled(fewstep.VE):
+        def __init__(self, factor):
+            super().__init__()
+            self.factor = factor
+
+        def alpha_beta(self, t):
+            return tuple(self.factor * scale for scale in super().alpha_beta(t))
+
+    for schedule, alpha in [(Scaled(2), 2), (Scaled(3), 3), (fewstep.VE(), 1)]:
+        assert fewstep.plan_for(fewstep.Model(abs, schedule), 3).levels[0].alpha == alpha
+    with pytest.raises(AttributeError, match="make a new one"):
+        fewstep.RectifiedFlow().shift = 3.0
+
+
+def test_pixels_and_alphas_are_not_taken_for_data_and_betas():
+    with pytest.raises(ValueError, match="floating-point"):
+        fewstep.RectifiedFlow().add_noise(np.full((1, 4), 200, np.uint8), np.ones((1, 4)), 0.5)
+    with pytest.raises(ValueError, match="Give the betas"):
+        fewstep.DiscreteVP(np.cumprod(1 - SD_BETAS))
+
+
+def test_a_custom_schedule_in_float32():
+    def angle(t):
+        return np.float32(t * np.pi / 2)
+
+    schedule = fewstep.CustomSchedule(lambda t: np.cos(angle(t)), lambda t: np.sin(angle(t)))
+    x = normal(4, 8)
+    assert rms(fewstep.sample(Gaussian(0.0).model(schedule, "v"), x, 20), x / 2) < 5e-3

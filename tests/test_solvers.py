@@ -147,3 +147,30 @@ def test_threads_share_a_solver():
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(draw, range(8)))
     np.testing.assert_array_equal(together, [draw(seed) for seed in range(8)])
+
+
+@pytest.mark.parametrize("solver", ["auto", "deis-4"])
+@pytest.mark.parametrize(
+    ("name", "start", "nfe"),
+    [("sd", 20, 50), ("sd", 99.9, 50), ("sd", 999, 1001), ("linear", 0.0011, 10)],
+)
+def test_crowded_calls_do_not_magnify_rounding(solver, name, start, nfe):
+    problem, schedule, x = Gaussian(), SCHEDULES[name], normal(4, 64)
+    model, options = problem.model(schedule, "noise"), {"solver": solver, "start": start}
+    rounded = fewstep.sample(model, x.astype(np.float16), nfe, **options)
+    half_a_unit = np.finfo(np.float16).eps / 2
+    assert rms(rounded, fewstep.sample(model, x, nfe, **options)) < 12 * half_a_unit
+
+
+@pytest.mark.parametrize("grid", ["trailing", "quadratic"])
+def test_heun_comes_down_from_the_top_of_a_cosine_table(grid):
+    model = Gaussian(0.0).model(fewstep.DiscreteVP(COSINE_BETAS), "v")
+    x = normal(4, 64)
+    assert rms(fewstep.sample(model, x, 20, solver="heun", grid=grid), x / 2) < 0.05
+
+
+@pytest.mark.parametrize("grid", ["lambda", "leading"])
+def test_deis_on_a_schedule_that_ends_with_noise_left(grid):
+    model = Gaussian(0.0).model(fewstep.CustomSchedule(lambda t: 1.0, lambda t: 0.01 * 5000**t))
+    x = normal(4, 64)
+    assert rms(fewstep.sample(model, x, 40, solver="deis-3", grid=grid), x / 2) < 0.02

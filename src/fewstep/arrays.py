@@ -37,6 +37,10 @@ class Backend(ABC):
     def cast(self, x: Array, dtype: Any) -> Array:
         return x if x.dtype == dtype else x.astype(dtype)
 
+    def copy(self, x: Array, dtype: Any) -> Array:
+        """An array that can be written to, if the library allows that, without changing `x`."""
+        return x.astype(dtype)
+
     def widen(self, x: Array) -> Array:
         """`x` in float32, or float64 if it is already."""
         return self.cast(x, self.xp.float32) if x.dtype.itemsize < 4 else x
@@ -129,6 +133,9 @@ class Jax(Backend):
     def owns(self, x: object) -> bool:
         return "jax" in sys.modules and isinstance(x, sys.modules["jax"].Array)
 
+    def copy(self, x: Array, dtype: Any) -> Array:
+        return self.cast(x, dtype)
+
     def constant(self, values: Any, like: Array) -> Array:
         # Under jit, a constant that was traced could not be cached.
         with sys.modules["jax"].ensure_compile_time_eval():
@@ -190,6 +197,9 @@ class Torch(Backend):
 
     def cast(self, x: Array, dtype: Any) -> Array:
         return x if x.dtype == dtype else x.to(dtype)
+
+    def copy(self, x: Array, dtype: Any) -> Array:
+        return x.clone() if x.dtype == dtype else x.to(dtype)
 
     def constant(self, values: Any, like: Array) -> Array:
         # A cached inference tensor would break a later run that needs gradients.
@@ -254,7 +264,20 @@ class Torch(Backend):
         return nullcontext() if wanted else self.xp.no_grad()
 
     def gradient(self, function: Any, x: Array) -> Array:
-        return self.xp.func.grad(lambda x: function(x).sum())(x)
+        torch = self.xp
+
+        def total(x: Array) -> Array:
+            if not (value := function(x).sum()).requires_grad:
+                raise ValueError("log_prob has no gradient in x. Is it under no_grad, or detached?")
+            return value
+
+        if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
+            return torch.func.grad(total)(x)
+        # Plain autograd also serves checkpointed classifiers, such as guided-diffusion's.
+        recording = torch.is_grad_enabled() and x.requires_grad
+        with torch.enable_grad():
+            x = x if recording else x.detach().requires_grad_()
+            return torch.autograd.grad(total(x), x, create_graph=recording)[0]
 
     @property
     def generator_type(self) -> Any:

@@ -38,9 +38,9 @@ def as_floats(frozen: object, *fields: str) -> None:
         object.__setattr__(frozen, field, float(getattr(frozen, field)))
 
 
-def check_output_shape(output: Any, x: Any) -> None:
+def check_output_shape(output: Any, x: Any, source: str = "model") -> None:
     if output.shape != x.shape:
         raise ValueError(
-            f"The model returned shape {tuple(output.shape)} for a state of shape "
+            f"The {source} returned shape {tuple(output.shape)} for a state of shape "
             f"{tuple(x.shape)}. They must be equal."
         )

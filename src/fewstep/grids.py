@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit, logit
 
-from fewstep.checks import check_name
+from fewstep.checks import as_floats, check_count, check_name
 from fewstep.schedules import Floats, Level, RectifiedFlow, Schedule
 
 # Above this sigma a state is 99.5% noise. It stands in for infinity in grids spaced in sigma.
@@ -63,8 +63,10 @@ class Trailing(Grid):
     shift: float | None = None
 
     def __post_init__(self) -> None:
-        if self.shift is not None and not 0 < self.shift < math.inf:
-            raise ValueError(f"shift must be positive, not {self.shift}.")
+        if self.shift is not None:
+            as_floats(self, "shift")
+            if not 0 < self.shift < math.inf:
+                raise ValueError(f"shift must be positive, not {self.shift}.")
 
     def times(self, schedule: Schedule, top: Level, bottom: Level, steps: int) -> Floats:
         way = np.linspace(0, 1, steps + 1)
@@ -88,8 +90,12 @@ class Leading(Grid):
     offset: int = 0
     starts_at_top = False
 
+    def __post_init__(self) -> None:
+        check_count("offset", self.offset, least=0)
+
     def times(self, schedule: Schedule, top: Level, bottom: Level, steps: int) -> Floats:
-        if top.time != schedule.t_noise or bottom.beta:
+        # One stride below its top, a flow's state is already far from pure noise.
+        if top.time != schedule.t_noise or bottom.beta or isinstance(schedule, RectifiedFlow):
             return Trailing().times(schedule, top, bottom, steps)
         stride = (top.time - bottom.time) / steps
         if schedule.discrete:
@@ -126,6 +132,7 @@ class Karras(_ThroughLowestTime):
     rho: float = 7.0
 
     def __post_init__(self) -> None:
+        as_floats(self, "rho")
         if not 0 < self.rho < math.inf:
             raise ValueError(f"rho must be positive, not {self.rho}.")
 

@@ -35,6 +35,16 @@ class Model:
                 "schedule must be a fewstep schedule such as DiscreteVP(betas), not "
                 f"{type(self.schedule).__name__}."
             )
+        if isinstance(self.threshold, type) or not (
+            self.threshold is None or callable(self.threshold)
+        ):
+            raise TypeError(f"threshold must be one such as Clip(1.0), not {self.threshold!r}.")
+        if not isinstance(self.guidance, Guidance | None):
+            raise TypeError(
+                f"guidance must be one such as ClassifierFree(scale, null), not {self.guidance!r}."
+            )
+        if self.guidance:
+            self.guidance.check(self.schedule)
         object.__setattr__(self, "predicts", check_target(self.predicts))
 
     def evaluations(self, plan: Plan) -> int:
@@ -46,15 +56,18 @@ class Model:
         self, x: Array, level: Level, target: Mix, cond: Any, dtype: Any, backend: Backend
     ) -> Array:
         """One call of the network, which gets the state in `dtype`."""
-        if self.guidance is None:
-            return self._call(x, level, cond, dtype, backend)
-        return self.guidance.output(
-            lambda x, cond: self._call(x, level, cond, dtype, backend), x, cond, level, target
-        )
 
-    def _call(self, x: Array, level: Level, cond: Any, dtype: Any, backend: Backend) -> Array:
-        t, given = backend.times(level.time, x), backend.cast(x, dtype)
-        output = self.net(given, t) if cond is None else self.net(given, t, cond)
+        def call(state: Array, cond: Any) -> Array:
+            # The network may write to its input.
+            given = backend.copy(state, dtype) if state is x else backend.cast(state, dtype)
+            return self._call(given, backend.times(level.time, state), cond, backend)
+
+        if self.guidance is None:
+            return call(x, cond)
+        return self.guidance.output(call, x, cond, level, target, dtype)
+
+    def _call(self, x: Array, t: Array, cond: Any, backend: Backend) -> Array:
+        output = self.net(x, t) if cond is None else self.net(x, t, cond)
         if type(output) is not type(x) and not backend.owns(output):
             raise TypeError(
                 f"net returned {type(output).__name__} for a {type(x).__name__}. It must return "

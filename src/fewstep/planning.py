@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,11 +75,12 @@ def as_grid(grid: GridLike) -> Grid | tuple[float, ...]:
         return grid_named(grid or "auto")
     if isinstance(grid, Grid):
         return grid
+    wanted = f"A grid lists 2 to {MAX_NFE + 1:,} step boundaries"
+    if (count := operator.length_hint(grid)) > MAX_NFE + 1:
+        raise ValueError(f"{wanted}, not {count:,}.")
     times = np.asarray(grid.tolist() if hasattr(grid, "tolist") else grid, dtype=np.float64)
-    if times.ndim != 1 or not 2 <= len(times) <= MAX_NFE + 1:
-        raise ValueError(
-            f"A grid lists 2 to {MAX_NFE + 1:,} step boundaries, but got shape {times.shape}."
-        )
+    if times.ndim != 1 or len(times) < 2:
+        raise ValueError(f"{wanted}, but got shape {times.shape}.")
     return tuple(times.tolist())
 
 
@@ -122,7 +125,9 @@ def _lay_out(
             "A stochastic solver cannot run towards noise: choose a deterministic one."
         )
     if isinstance(grid, tuple):
-        if start not in (None, grid[0]) or end not in (None, grid[-1]):
+        pairs = (start, grid[0]), (end, grid[-1])
+        # Times often arrive rounded to float32.
+        if not all(t is None or math.isclose(t, listed, rel_tol=1e-6) for t, listed in pairs):
             raise ValueError("With explicit times, start and end can only be the first and last.")
         return _on_explicit_times(schedule, nfe, solver, grid, inverse)
     if nfe is None:
@@ -134,6 +139,8 @@ def _lay_out(
         top, bottom = ends(schedule, predicts, Trailing(), None, end)
     if inverse and not bottom.beta:
         bottom = schedule.level(schedule.t_low)
+        if top.sigma <= bottom.sigma:
+            raise ValueError(f"An inversion starts at time {bottom.time:g}: until must be noisier.")
     stages = _share_calls(solver, nfe, *((bottom, top) if inverse else (top, bottom)))
     times = grid.times(schedule, top, bottom, len(stages))
     boundaries = [*schedule.levels(times[:-1]), bottom]

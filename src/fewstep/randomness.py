@@ -10,12 +10,21 @@ from fewstep.arrays import JAX, Array, Backend
 Seed = Any  # None, an int or a generator, or a list with one of these for each sample
 
 
+def _key_axes(array: Array) -> int | None:
+    """How many axes one JAX key takes, or None for plain integers. An old key is two uint32."""
+    if not JAX.xp.issubdtype(array.dtype, np.integer):
+        return 0
+    return 1 if array.dtype == np.uint32 and array.shape[-1:] == (2,) else None
+
+
 class NoiseSource:
     """With a seed for each sample, a sample's noise does not depend on the rest of its batch."""
 
     def __init__(self, seed: Seed, backend: Backend, like: Array) -> None:
         # A JAX key is an array too, but stands for a generator.
-        if hasattr(seed, "tolist") and not JAX.owns(seed):
+        if JAX.owns(seed) and (key_axes := _key_axes(seed)) is not None:
+            seed = list(seed) if seed.ndim > key_axes else seed
+        elif hasattr(seed, "tolist"):
             seed = seed.tolist()
         if isinstance(seed, list) and len(seed) == 1 < like.shape[0] and hasattr(seed[0], "device"):
             seed = seed[0]  # as diffusers reads a list of one generator

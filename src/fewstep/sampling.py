@@ -209,7 +209,8 @@ def _adaptive(
             zip(program.instructions, plan.rows, strict=True)
         ):
             if index == len(outputs):
-                outputs.append(model.output(x, row.level, instruction.target, cond, dtype, backend))
+                output = model.output(x, row.level, instruction.target, cond, dtype, backend)
+                outputs.append(output * 1.0)  # a copy, as the network may reuse its own
             x = run.step(x, outputs[index])
         return x
 

@@ -106,6 +106,10 @@ class Schedule(ABC):
     def add_noise(self, data: Array, noise: Array, t: Any) -> Array:
         """alpha(t) data + beta(t) noise, for one time or one per sample."""
         backend = backend_of(data)
+        if not backend.is_float(data):
+            raise ValueError(
+                f"Expected floating-point data in the model's range, not {data.dtype}."
+            )
         times = self.checked(t.tolist() if hasattr(t, "tolist") else t)
         wide = backend.widen(data)
         shape = (-1,) + (1,) * (data.ndim - 1)
@@ -116,7 +120,18 @@ class Schedule(ABC):
         return backend.cast(alpha * wide + beta * backend.widen(noise), data.dtype)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Schedule) and self.key == other.key
+        """Plans are cached by schedule. Someone's subclass may differ in what `key` leaves out."""
+        alike = type(other) is type(self) and self._built_in and repr(other) == self.key
+        return other is self or alike
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._built_in and hasattr(self, "key"):
+            raise AttributeError(f"A schedule cannot be changed: make a new one to set {name}.")
+        super().__setattr__(name, value)
+
+    @property
+    def _built_in(self) -> bool:
+        return type(self).__module__ == __name__
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -141,7 +156,7 @@ class LinearVP(Schedule):
     def __init__(self, beta_min: float = 0.1, beta_max: float = 20.0) -> None:
         if not 0 < beta_min <= beta_max < math.inf:
             raise ValueError(f"Need 0 < beta_min <= beta_max, not {beta_min} and {beta_max}.")
-        self._start, self._slope = beta_min, beta_max - beta_min
+        self._start, self._slope = float(beta_min), float(beta_max) - float(beta_min)
         self.key = f"LinearVP({beta_min}, {beta_max})"
 
     def alpha_beta(self, t: ArrayLike) -> tuple[Floats, Floats]:
@@ -168,7 +183,7 @@ class CosineVP(Schedule):
     def __init__(self, offset: float = 0.008) -> None:
         if not 0 <= offset < math.inf:
             raise ValueError(f"offset must be zero or more, not {offset}.")
-        self._speed = math.pi / 2 / (1 + offset)
+        self._speed = math.pi / 2 / (1 + float(offset))
         self._norm = math.sin(self._speed)
         self.key = f"CosineVP({offset})"
 
@@ -207,6 +222,8 @@ class DiscreteVP(Schedule):
             raise ValueError(f"betas must list 3 or more numbers, but has shape {table.shape}.")
         if not ((table > 0).all() and (table[:-1] < 1).all() and table[-1] <= 1):
             raise ValueError("Every beta must lie between 0 and 1; only the last may equal 1.")
+        if table[0] > 0.9:
+            raise ValueError(f"These start at {table[0]:g}, as alphas do. Give the betas.")
         alpha = np.sqrt(np.cumprod(1 - table))
         if zero_terminal_snr:
             alpha = (alpha - alpha[-1]) * alpha[0] / (alpha[0] - alpha[-1])
@@ -325,8 +342,9 @@ class CustomSchedule(Schedule):
 
     def alpha_beta(self, t: ArrayLike) -> tuple[Floats, Floats]:
         alpha, beta = (f(t) for f in self._functions)
-        # cos(pi / 2) is 6e-17, and the ends must be recognised as singular.
-        return np.where(abs(alpha) < 1e-14, 0, alpha), np.where(abs(beta) < 1e-14, 0, beta)
+        # The ends must be recognised as singular, but cos(pi / 2) is 6e-17, or -4e-8 in float32.
+        alpha, beta = (np.where((v > -1e-6) & (v < 1e-14), 0, v) for v in (alpha, beta))
+        return alpha, beta
 
     def rates(self, t: ArrayLike) -> tuple[Floats, Floats]:
         from scipy.differentiate import derivative

@@ -84,7 +84,7 @@ def plan_request(
 
 
 def _for_source(grid: GridLike, source: Source, request: Request) -> GridLike:
-    if source.flow and grid in (Trailing(), Uniform()):
+    if source.flow and grid in (Trailing(), Uniform(), Leading()):
         return source.flow_grid(request.mu)
     if grid == Leading():
         return Leading(source.steps_offset)
