@@ -64,4 +64,4 @@ def test_links(name):
         assert path.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [h.lower().replace(" ", "-").replace("`", "") for h in headings]
