@@ -14,6 +14,7 @@ import fewstep
 from fewstep.cli import main
 from fewstep.cli.loading import read_prompts
 from fewstep.cli.outputs import output_for
+from fewstep.processes import Processes
 from tests import pipelines
 
 
@@ -273,20 +274,21 @@ def test_overwriting_a_folder_spares_other_numbered_files(models, tmp_path, from
         return {file.name for file in (tmp_path / "out").glob("[0-9]*")}
 
     common = "sample", models / "ddpm", "--nfe", 2, "--out", "out"
-    run(*common, "--count", 3)
+    run(*common, "--count", 5)
+    (tmp_path / "out/000003.png").unlink()
     if from_first_release:
         manifest = tmp_path / "out/fewstep-run.json"
         kept = json.loads(manifest.read_text())
         del kept["count"], kept["parts"]
         manifest.write_text(json.dumps(kept))
-    mine = {"000009.png", "261003.png", "20261003.png", "1759500000.npy", "0000001.png"}
+    mine = {"020009.png", "261003.png", "20261003.png", "1759500000.npy", "0000001.png"}
     for name in mine:
         (tmp_path / "out" / name).write_text("mine")
     run(*common, "--count", 2)
-    assert names() == mine | {"000000.png", "000001.png", "000002.png"}
+    assert names() == mine | {"000000.png", "000001.png", "000002.png", "000004.png"}
     run(*common, "--count", 1, "--seed", 5, "--overwrite")
     assert names() == mine | {"000000.png"}
-    run(*common, "--count", 10, "--overwrite", fails_with="did not write out/000009.png")
+    run(*common, "--count", 30_000, "--overwrite", fails_with="did not write out/020009.png")
 
 
 def test_another_size_of_the_same_weights_is_another_run(tmp_path):
@@ -323,3 +325,15 @@ def test_compare_names_both_files_that_it_would_replace(tmp_path):
     for name in ("c.html", "c.json"):
         (tmp_path / name).write_text("mine")
     run("compare", "./absent", "--out", "c.html", fails_with="replace c.html and c.json")
+
+
+@pytest.mark.parametrize("name", ["all.npz", "grid.png"])
+def test_a_file_that_does_not_describe_the_models_parts_is_still_its_runs(tmp_path, name):
+    first, again = (output_for(tmp_path / name, 1) for _ in range(2))
+    first.claim({"seed": 0}, overwrite=False)
+    first.open()
+    first.write(0, np.zeros((2, 2, 3)))
+    first.close(Processes())
+    again.claim({"seed": 0, "parts": "abc"}, overwrite=False)
+    with pytest.raises(ValueError, match="not written by this run"):
+        again.claim({"seed": 1, "parts": "abc"}, overwrite=False)

@@ -9,8 +9,10 @@ import pytest
 import torch
 
 import fewstep
+from tests.exact import SCHEDULES, Gaussian
 from tests.pipelines import (
     CASES,
+    SD_CONFIG,
     call,
     ddpm,
     dit,
@@ -152,15 +154,15 @@ def test_flux_img2img_agrees_with_diffusers():
     assert_same(call(pipe, flux, ours(pipe, solver="euler"), **options), expected)
 
 
-@pytest.mark.parametrize(("solver", "tolerance"), [("ddim", 1e-5), ("auto", 0.05)])
+@pytest.mark.parametrize(("solver", "tolerance"), [("ddim", 1e-5), ("auto", 0.002)])
 def test_sdxl_hands_off_to_its_refiner(solver, tolerance):
     base = sdxl()
-    scheduler, spaced = ours(base, solver=solver), ours(base, solver=solver, grid="uniform")
-    whole = call(base, sdxl, spaced, num_inference_steps=30)
-    part = call(base, sdxl, scheduler, num_inference_steps=30, denoising_end=0.7)
+    part = call(base, sdxl, ours(base, solver=solver), num_inference_steps=30, denoising_end=0.7)
+    grid = [*base.scheduler.timesteps.tolist(), -1]
     refiner = variant(base, d.StableDiffusionXLImg2ImgPipeline)
     rest = call(refiner, sdxl, ours(base), num_inference_steps=30, denoising_start=0.7, image=part)
-    assert (part - whole).abs().max() > 0.1 * whole.abs().max()
+    whole = call(base, sdxl, ours(base, solver=solver, grid=grid), num_inference_steps=30)
+    assert (part - whole).abs().max() > 2 * tolerance * whole.abs().max()
     assert_same(rest, whole, tolerance)
 
 
@@ -328,27 +330,60 @@ def timesteps_called(pipe, build, scheduler, **options):
         (d.EulerDiscreteScheduler, {"timestep_spacing": "leading"}),
         (d.UniPCMultistepScheduler, {"timestep_spacing": "linspace"}),
         (d.DPMSolverMultistepScheduler, {"use_karras_sigmas": True}),
+        (d.DPMSolverMultistepScheduler, {"use_beta_sigmas": True}),
     ],
 )
-def test_a_strength_adds_the_noise_that_it_did_before_the_swap(kind, settings, strength):
+@pytest.mark.parametrize("solver", ["auto", "dpm-3"])
+def test_a_strength_adds_the_noise_that_it_did_before_the_swap(kind, settings, strength, solver):
     pipe = variant(stable_diffusion(), d.StableDiffusionImg2ImgPipeline)
     options = {"image": IMAGE, "strength": strength, "num_inference_steps": 20}
     stock = kind.from_config(pipe.scheduler.config, **settings)
     before = timesteps_called(pipe, stable_diffusion, stock, **options)
-    after = timesteps_called(pipe, stable_diffusion, ours(pipe), **options)
+    after = timesteps_called(pipe, stable_diffusion, ours(pipe, solver=solver), **options)
     assert (len(after), after[0]) == (len(before), before[0])
 
 
-@pytest.mark.parametrize("strength", [0.6, 1.0])
-def test_a_refiner_starts_where_the_base_stopped_even_with_its_stock_scheduler(strength):
-    pipe = variant(sdxl(), d.StableDiffusionXLImg2ImgPipeline)
-    stock = d.EulerDiscreteScheduler.from_config(pipe.scheduler.config, timestep_spacing="leading")
-    base, steps = fewstep.Scheduler.from_config(stock.config), {"num_inference_steps": 20}
-    latents = call(pipe, sdxl, base, image=IMAGE, strength=strength, denoising_end=0.8, **steps)
-    stopped = base.timesteps[base.step_index]
-    for refiner in (stock, copy.deepcopy(base)):
-        rest = timesteps_called(pipe, sdxl, refiner, image=latents, denoising_start=0.8, **steps)
-        assert rest[0] == stopped
+def test_a_modular_pipelines_strength():
+    from diffusers.modular_pipelines.stable_diffusion_xl import before_denoise
+
+    pipe = before_denoise.StableDiffusionXLImg2ImgSetTimestepsStep().init_pipeline()
+    stock, firsts = d.EulerDiscreteScheduler(**SD_CONFIG, timestep_spacing="leading"), []
+    for scheduler in (stock, fewstep.Scheduler.from_config(stock.config)):
+        pipe.update_components(scheduler=scheduler)
+        firsts += pipe(num_inference_steps=20, batch_size=1, strength=0.3, output="timesteps")[:1]
+    assert firsts == [251, 251]
+
+
+@pytest.mark.parametrize("strength", [0.8, 1.0])
+@pytest.mark.parametrize(
+    ("first", "second", "tolerance"),
+    [
+        ("auto", "other config", 0.02),
+        ("heun", "dpm-3", 0.02),
+        ("auto", "stock", 0.05),
+        ("stock", "auto", 0.05),
+    ],
+)
+def test_base_and_refiner_meet_whichever_is_swapped(first, second, tolerance, strength):
+    pipe, problem = variant(sdxl(), d.StableDiffusionXLImg2ImgPipeline), Gaussian(0.0)
+    net, seen = problem.model(SCHEDULES["sd"], "noise").net, []
+    pipe.unet.forward = lambda x, t, **_: seen.append(x[:1]) or (net(x, t.expand(len(x))),)
+    stock = d.EulerDiscreteScheduler(**SD_CONFIG, timestep_spacing="leading")
+    named = {
+        "stock": stock,
+        "other config": fewstep.Scheduler.from_config(
+            d.UniPCMultistepScheduler(**SD_CONFIG).config
+        ),
+    }
+    base, refiner = (
+        named[name] if name in named else fewstep.Scheduler.from_config(stock.config, solver=name)
+        for name in (first, second)
+    )
+    steps = {"num_inference_steps": 60}
+    part = call(pipe, sdxl, base, image=IMAGE, strength=strength, denoising_end=0.5, **steps)
+    result = call(pipe, sdxl, refiner, image=part, denoising_start=0.5, **steps)
+    start = SCHEDULES["sd"].level(problem.times[0])
+    assert_same(result, problem.solution(seen[0], start, SCHEDULES["sd"].clean), tolerance)
 
 
 @pytest.mark.parametrize("build", [dit, flux, wan])

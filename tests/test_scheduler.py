@@ -279,3 +279,21 @@ def test_unipcs_karras_sigmas_on_a_flow():
     stock = d.UniPCMultistepScheduler(**flow, use_karras_sigmas=True, sigma_min=0.01, sigma_max=200)
     stock.set_timesteps(6)
     torch.testing.assert_close(prepared(stock, 6).sigmas, stock.sigmas)
+
+
+def test_a_pipelines_copy_of_its_scheduler_follows_its_generator():
+    class WithAudio:
+        scheduler = prepared(SOURCES["velocity"], 4, solver="ddpm")
+
+        def __call__(self, generator):
+            return loop(copy.deepcopy(self.scheduler), NOISE)
+
+    first, second = (WithAudio()(torch.Generator().manual_seed(0)) for _ in range(2))
+    assert first.equal(second)
+
+
+def test_a_flow_scheduler_that_cosmos_has_rewritten():
+    stock = d.FlowMatchEulerDiscreteScheduler(use_karras_sigmas=True)
+    stock.register_to_config(sigma_max=80.0, sigma_data=1.0)
+    with pytest.raises(ValueError, match="Cosmos"):
+        fewstep.Scheduler.from_config(stock.config)

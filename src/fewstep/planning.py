@@ -24,6 +24,7 @@ from fewstep.thresholds import Limits, Threshold
 SolverLike = str | Solver | Calibration
 GridLike = str | Grid | Sequence[float] | Any | None
 Stages = tuple[float, ...]
+Pins = tuple[tuple[int, float], ...]  # calls, each with a number
 
 
 def make_plan(
@@ -36,10 +37,12 @@ def make_plan(
     end: float | None = None,
     inverse: bool = False,
     skip: int = 0,
+    pins: Pins = (),
 ) -> Plan:
     """Cached. With `inverse` the run goes from `end` to `start`, towards noise.
 
     With `skip`, it leaves out that many calls from the beginning and keeps the times of the rest.
+    `pins` give the times of some calls, and the grid spaces each stretch between them.
     """
     if nfe is not None:
         nfe = check_count("nfe", nfe)
@@ -52,7 +55,7 @@ def make_plan(
         return solver.plan(schedule, nfe)
     start, end = (None if t is None else float(t) for t in (start, end))
     return _closed_form(
-        schedule, predicts, nfe, as_solver(solver), as_grid(grid), start, end, inverse, skip
+        schedule, predicts, nfe, as_solver(solver), as_grid(grid), start, end, inverse, skip, pins
     )
 
 
@@ -95,12 +98,15 @@ def _closed_form(
     end: float | None,
     inverse: bool,
     skip: int,
+    pins: Pins,
 ) -> Plan:
     steps = []
-    for step in _lay_out(schedule, predicts, nfe, solver, grid, start, end, inverse):
-        if skip < len(step) - 1:
-            steps.append(step[max(skip, 0) :])
-        skip -= len(step) - 1
+    for (made, top), (stop, bottom) in itertools.pairwise([(0, start), *pins, (nfe, end)]):
+        calls = stop and stop - (made or 0)
+        for step in _lay_out(schedule, predicts, calls, solver, grid, top, bottom, inverse):
+            if skip < len(step) - 1:
+                steps.append(step[max(skip, 0) :])
+            skip -= len(step) - 1
     return trace(schedule, solver, steps)
 
 

@@ -25,6 +25,7 @@ from fewstep.integrations.timeline import (
     position_of,
     read_request,
     rounded_grid,
+    scaled_at,
     timeline_at,
 )
 from fewstep.planning import GridLike, SolverLike, as_grid, as_solver, limits, make_plan
@@ -43,6 +44,10 @@ class _Session:
     run: Run | None = None
     first: int = 0  # the entry of `timesteps` at which the run began
     once: int | None = None  # the entry last stepped, if its step read earlier ones
+
+    @property
+    def expected(self) -> int | None:
+        return self.first + self.run.index if self.run else self.begin_index
 
 
 class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
@@ -99,8 +104,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
         """`options` are those of a download, and those of `from_config`."""
         loaded: Any = cls.load_config(name_or_path, True, subfolder=subfolder, **options)
         config, chosen = loaded
-        # Stock schedulers ignore these, so people pass them along with those of their models.
-        chosen = {k: v for k, v in chosen.items() if k not in ("dtype", "torch_dtype", "variant")}
+        chosen = {key: value for key, value in chosen.items() if key not in saving.FOR_WEIGHTS}
         folder = Path(name_or_path, subfolder or "")
         config["_solver"] = saving.decode("solver", config.get("_solver"), folder)
         return cls.from_config(config, **chosen)
@@ -193,7 +197,10 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
         session.begin_index, session.run, session.once = int(begin_index), None, None
 
     def scale_model_input(self, sample: torch.Tensor, timestep: Any = None) -> torch.Tensor:
-        return sample
+        if not (self._latest and (session := self._session()).timeline.input_scales):
+            return sample
+        position = position_of(session.timeline, timestep, session.expected)
+        return scaled_at(position, sample, session.timeline.input_scales)
 
     def add_noise(self, original_samples: Any, noise: Any, timesteps: Any) -> Any:
         source = self.source
@@ -223,10 +230,10 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
         if per_token_timesteps is not None:
             raise ValueError("per_token_timesteps is not supported: all tokens share one time.")
         session = self._session()
-        x, output = TORCH.widen(sample), without_variance(model_output, sample)
-        run, timeline = session.run, session.timeline
-        expected = session.first + run.index if run else session.begin_index
+        run, timeline, expected = session.run, session.timeline, session.expected
         position = position_of(timeline, timestep, expected)
+        x = scaled_at(position, TORCH.widen(sample), timeline.input_scales)
+        output = without_variance(model_output, sample)
         if run is None or position != expected:
             if position == session.once:
                 raise ValueError(
@@ -243,7 +250,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]
                 generator = _withheld_generator(self, len(x))
             run.seed(generator, x)
         session.once = position if run.remembers else None
-        after = run.step(x, output)
+        after = scaled_at(position, run.step(x, output), timeline.result_scales)
         if position + 1 == len(timeline.labels):
             after, session.run = finished(after, output.dtype, TORCH), None
         return step_output(after, run, x, output)
@@ -260,7 +267,7 @@ def _thread() -> int:
 @constant_when_compiled
 def _withheld_generator(scheduler: Scheduler, batch: int) -> Any:
     """DiT and the flow pipelines pass none to `step`, as their own schedulers draw no noise."""
-    generator = pipeline_arguments(scheduler).get("generator")
+    generator = pipeline_arguments(scheduler, or_its_original=True).get("generator")
     # DiT steps its unconditional copy of the batch too.
     return generator * (batch // len(generator)) if isinstance(generator, list) else generator
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import itertools
 import json
 import math
 import re
@@ -41,7 +40,7 @@ class Output(ABC):
             raise ValueError(f"{self.path} {other}. Choose another --out, or --overwrite.")
 
     def _other_run(self) -> str | None:
-        ours = not self.path.exists() or self._recorded() == self._stamp
+        ours = not self.path.exists() or self._finished()
         return None if ours else "was not written by this run"
 
     @abstractmethod
@@ -62,8 +61,16 @@ class Output(ABC):
 
     @property
     def _stamp(self) -> str:
+        return self._stamp_of(self.identity)
+
+    def _stamp_of(self, identity: dict[str, Any]) -> str:
         """Prompts stay out of files that get passed around."""
-        return hashlib.sha256(json.dumps([self.identity, self.count]).encode()).hexdigest()
+        return hashlib.sha256(json.dumps([identity, self.count]).encode()).hexdigest()
+
+    def _finished(self) -> bool:
+        """By this run. 0.1.0 did not describe the model's parts."""
+        earlier = {key: value for key, value in self.identity.items() if key != "parts"}
+        return self._recorded() in (self._stamp, self._stamp_of(earlier))
 
 
 def output_for(path: Path, count: int) -> Output:
@@ -103,8 +110,10 @@ class Folder(Output):
             return 0
         if "count" in manifest:
             return int(manifest["count"])
-        numbers = set(self._numbered().values())  # 0.1.0 recorded no count
-        return next(n for n in itertools.count(self.count) if n not in numbers)
+        extent = 0  # 0.1.0 recorded no count, and a kill left gaps of a few batches
+        for number in sorted(self._numbered().values()):
+            extent = number + 1 if number < extent + 10_000 else extent
+        return extent
 
     def _check_place(self) -> None:
         if self.path.is_file():
@@ -171,7 +180,7 @@ class Archive(Output):
         self._parts.open()
 
     def missing(self) -> list[int]:
-        return [] if self._recorded() == self._stamp else self._parts.missing()
+        return [] if self._finished() else self._parts.missing()
 
     def write(self, index: int, sample: np.ndarray) -> None:
         self._parts.write(index, _still(sample))
@@ -179,7 +188,7 @@ class Archive(Output):
     def close(self, processes: Processes) -> None:
         if processes.rank:
             return
-        if self._recorded() != self._stamp:
+        if not self._finished():
             with replacing(self.path) as file, zipfile.ZipFile(file, "w") as archive:
                 archive.comment = self._stamp.encode()
                 with archive.open("arr_0.npy", "w", force_zip64=True) as array:

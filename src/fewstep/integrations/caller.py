@@ -2,10 +2,10 @@
 
 import inspect
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
 from fewstep.fitted import Calibration
+from fewstep.integrations.cuts import Cuts
 from fewstep.integrations.tokens import packs_tokens, token_layout
 
 # Call arguments that change the guided prediction, with their names in a calibration and the
@@ -30,27 +30,7 @@ def guidance_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def hand_off(arguments: Mapping[str, Any]) -> str | None:
-    """The argument with which SDXL or its refiner cuts the timesteps, if any does."""
-    names = "denoising_start", "denoising_end"
-    return next((name for name in names if 0 < (arguments.get(name) or 0) < 1), None)
-
-
-def strength_of(arguments: Mapping[str, Any]) -> float:
-    """The share of the timesteps that an img2img call runs."""
-    strength = arguments.get("strength")
-    return float(strength) if isinstance(strength, Real) and 0 < float(strength) < 1 else 1.0
-
-
-def check_whole_run(arguments: Mapping[str, Any]) -> None:
-    if name := hand_off(arguments):
-        raise ValueError(
-            f"Calibrations and comparisons run from noise all the way to data, which {name} "
-            "cuts short. Use solver='auto' in both the base pipeline and its refiner."
-        )
-
-
-def pipeline_arguments(scheduler: object) -> Mapping[str, Any]:
+def pipeline_arguments(scheduler: object, or_its_original: bool = False) -> Mapping[str, Any]:
     """Those of the call that is using `scheduler`, or none outside a pipeline.
 
     A pipeline tells its scheduler neither the guidance, nor where it will start or stop, nor the
@@ -58,15 +38,18 @@ def pipeline_arguments(scheduler: object) -> Mapping[str, Any]:
     """
     frame = inspect.currentframe()
     while frame is not None:
-        called = frame.f_code.co_name == "__call__"
-        if called and getattr(frame.f_locals.get("self"), "scheduler", None) is scheduler:
-            return frame.f_locals
+        if frame.f_code.co_name == "__call__":
+            names = frame.f_locals
+            modular = "block_state" in names
+            used = getattr(names.get("components" if modular else "self"), "scheduler", None)
+            if used is scheduler or (or_its_original and type(used) is type(scheduler)):
+                return vars(names["block_state"]) if modular else names
         frame = frame.f_back
     return {}
 
 
 def check_call(calibration: Calibration, arguments: Mapping[str, Any]) -> None:
-    check_whole_run(arguments)
+    Cuts.of(arguments).check_no_hand_off()
     # Someone's own loop may guide under other names, which says nothing of its scale.
     if any(name in arguments for name in GUIDANCE_ARGUMENTS):
         calibration.check_guidance(guidance_settings(arguments))

@@ -17,7 +17,8 @@ from fewstep.arrays import TORCH
 from fewstep.bands import Layout
 from fewstep.checks import check_count
 from fewstep.conditions import spread_rows
-from fewstep.integrations.caller import check_whole_run, guidance_settings
+from fewstep.integrations.caller import guidance_settings
+from fewstep.integrations.cuts import Cuts
 from fewstep.integrations.pipelines import PipelineCall
 from fewstep.integrations.source import diffusers_class
 from fewstep.integrations.step_output import without_variance
@@ -79,7 +80,7 @@ def _to_numpy(x: torch.Tensor, batch: int) -> np.ndarray:
 class PipelineSubject(Subject):
     def __init__(self, pipe: Any, batch_size: int | None = None, **inputs: Any) -> None:
         self.call = PipelineCall(pipe, **inputs)
-        check_whole_run(self.call.arguments)
+        Cuts.of(self.call.arguments).check_no_hand_off()
         self._config = Scheduler.from_config(pipe.scheduler.config, solver="auto").config
         source = self._source = Scheduler(**self._config).source
         self.schedule, self.predicts = source.schedule(), source.predicts

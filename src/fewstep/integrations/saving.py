@@ -10,6 +10,11 @@ from fewstep.grids import GRIDS
 from fewstep.solvers import SOLVERS
 
 CALIBRATION_FILE = "calibration.safetensors"
+# Options for loading a network, which people pass to its scheduler too.
+FOR_WEIGHTS = (
+    *("dtype", "torch_dtype", "variant", "use_safetensors", "low_cpu_mem_usage", "device_map"),
+    *("trust_remote_code", "resume_download", "use_auth_token"),
+)
 _CLASSES: dict[str, dict[str, type]] = {
     "solver": {type(solver).__name__: type(solver) for solver in SOLVERS.values()},
     "grid": {type(grid).__name__: type(grid) for grid in GRIDS.values()},

@@ -1,5 +1,6 @@
 """What a diffusers scheduler config says about its model."""
 
+import copy
 import functools
 import inspect
 import math
@@ -9,7 +10,7 @@ from typing import Any
 import diffusers
 
 from fewstep.grids import Grid
-from fewstep.integrations.spacing import KarrasFlowGrid, StockFlowGrid, table_spacing
+from fewstep.integrations.flow_grids import KarrasFlowGrid, StockFlowGrid
 from fewstep.schedules import DiscreteVP, RectifiedFlow, Schedule
 from fewstep.thresholds import Clip, DynamicThreshold
 
@@ -111,6 +112,11 @@ class Source:
                 f"fewstep cannot stand in for {name} with prediction_type='sample': the latent "
                 "upscalers that use it scale their latents by sigma."
             )
+        if name in FLOW_CLASSES and "sigma_data" in config:
+            raise ValueError(
+                f"fewstep cannot stand in for {name} with sigma_data: Cosmos Predict2 uses its "
+                "sigmas as EDM's."
+            )
         for key, value in REFUSED_SETTINGS.items():
             if own.get(key) == value:
                 raise ValueError(f"fewstep cannot stand in for {name} with {key}={value!r}.")
@@ -141,8 +147,9 @@ class Source:
             if name == "UniPCMultistepScheduler" and own["use_karras_sigmas"]:
                 self._spacing = KarrasFlowGrid(own["sigma_min"], own["sigma_max"])
         else:
-            self._spacing = table_spacing(own)
-            self.betas = diffusers_class(name)(**{key: own[key] for key in _defaults(name)}).betas
+            own["skip_prk_steps"] = True  # PNDM's warm-up adds entries to its timesteps
+            self._stock = diffusers_class(name)(**{key: own[key] for key in _defaults(name)})
+            self.betas = self._stock.betas
             self._table = DiscreteVP(self.betas, integer=config.get("integer"))
 
     def schedule(self, mu: float | None = None) -> Schedule:
@@ -153,7 +160,13 @@ class Source:
             shift = math.exp(mu) if self._flow["time_shift_type"] == "exponential" else mu
         return RectifiedFlow(shift, noise_to_data=self._flow["invert_sigmas"])
 
-    def stock_grid(self, mu: float | None) -> Grid:
+    def stock_times(self, steps: int) -> list[float]:
+        """Where the source would begin each step on its table of betas."""
+        stock = copy.copy(self._stock)
+        stock.set_timesteps(steps)
+        return list(stock.timesteps[:: stock.order].tolist())
+
+    def default_flow_grid(self, mu: float | None) -> Grid:
         return self._spacing or self.flow_grid(mu)
 
     def flow_grid(self, mu: float | None) -> StockFlowGrid:

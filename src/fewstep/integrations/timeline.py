@@ -11,11 +11,10 @@ from fewstep.arrays import constant_when_compiled
 from fewstep.checks import check_count
 from fewstep.fitted import Calibration
 from fewstep.grids import Auto, Leading, Trailing, Uniform
-from fewstep.integrations.caller import hand_off, strength_of
+from fewstep.integrations.cuts import Cuts
 from fewstep.integrations.source import Source
-from fewstep.integrations.spacing import StrengthGrid
 from fewstep.plan import Plan
-from fewstep.planning import GridLike, SolverLike, as_grid, make_plan
+from fewstep.planning import GridLike, Pins, SolverLike, as_grid, make_plan
 from fewstep.schedules import Level, Schedule
 
 
@@ -26,8 +25,7 @@ class Request(NamedTuple):
     timesteps: tuple[float, ...] | None = None
     sigmas: tuple[float, ...] | None = None
     mu: float | None = None
-    strength: float = 1.0
-    hands_off: bool = False
+    cuts: tuple[float, ...] = ()  # `Cuts`, as plain data
 
 
 class Timeline(NamedTuple):
@@ -37,6 +35,8 @@ class Timeline(NamedTuple):
     labels: tuple[float, ...]  # what the network is told, in training units
     timesteps: torch.Tensor
     sigmas: torch.Tensor
+    input_scales: Pins
+    result_scales: Pins
 
 
 def timeline_at(source: Source, levels: Sequence[Level], device: Any, request: Request) -> Timeline:
@@ -51,7 +51,8 @@ def timeline_at(source: Source, levels: Sequence[Level], device: Any, request: R
     timesteps = torch.tensor(labels, dtype=torch.int64 if whole else torch.float32, device=device)
     # diffusers also puts a finite number where sigma is infinite.
     sigmas = [level.time if source.flow else min(level.sigma, 2.0**16) for level in levels]
-    return Timeline(tuple(request), labels, timesteps, torch.tensor(sigmas))
+    scales = Cuts(*request.cuts).scales(source, levels)
+    return Timeline(tuple(request), labels, timesteps, torch.tensor(sigmas), *scales)
 
 
 def read_request(
@@ -61,13 +62,13 @@ def read_request(
     if count is not None or not (timesteps or sigmas):
         count = check_count("num_inference_steps", count)
     mu = None if mu is None else float(mu)
-    return Request(count, timesteps, sigmas, mu, strength_of(call), bool(hand_off(call)))
+    return Request(count, timesteps, sigmas, mu, tuple(Cuts.of(call)))
 
 
 def plan_request(
     source: Source, solver: SolverLike, grid: GridLike, request: Request, skip: int = 0
 ) -> Plan:
-    count, timesteps, sigmas, mu, *_ = request
+    count, timesteps, sigmas, mu, cuts = request
     schedule = source.schedule(mu)
     if source.flow and sigmas and not timesteps and is_plain_count(sigmas):
         count, sigmas = len(sigmas), None
@@ -79,23 +80,17 @@ def plan_request(
             )
         count, grid = None, _boundaries(source, schedule, timesteps, sigmas, mu)
     elif not isinstance(solver, Calibration):
-        grid = _for_source(as_grid(grid), source, request)
-    return make_plan(schedule, source.predicts, count, solver, grid, skip=skip)
+        grid = _for_source(as_grid(grid), source, mu)
+    pins = Cuts(*cuts).pins(source, count) if count and isinstance(grid, Auto) else ()
+    return make_plan(schedule, source.predicts, count, solver, grid, skip=skip, pins=pins)
 
 
-def _for_source(grid: GridLike, source: Source, request: Request) -> GridLike:
+def _for_source(grid: GridLike, source: Source, mu: float | None) -> GridLike:
+    if source.flow and grid == Auto():
+        return source.default_flow_grid(mu)
     if source.flow and grid in (Trailing(), Uniform(), Leading()):
-        return source.flow_grid(request.mu)
-    if grid == Leading():
-        return Leading(source.steps_offset)
-    if grid != Auto():
-        return grid
-    # A refiner finds its start on its own grid, so that must not depend on the base's strength.
-    if source.flow or request.hands_off:
-        return source.stock_grid(request.mu)
-    if request.strength < 1:
-        return StrengthGrid(source.stock_grid(request.mu), request.strength)
-    return grid
+        return source.flow_grid(mu)
+    return Leading(source.steps_offset) if grid == Leading() else grid
 
 
 def is_plain_count(sigmas: Sequence[float]) -> bool:
@@ -162,3 +157,10 @@ def _position_by_value(labels: tuple[float, ...], timestep: float, expected: int
 @constant_when_compiled
 def _traced_position(labels: tuple[float, ...], timestep: torch.Tensor) -> int:
     return _position_by_value(labels, timestep.flatten()[0].item(), None)
+
+
+def scaled_at(position: int, x: torch.Tensor, scales: Pins) -> torch.Tensor:
+    for call, scale in scales:
+        if call == position:
+            return x * scale
+    return x
