@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 import fewstep
+from fewstep.integrations.recording import PipelineSubject
 from fewstep.metrics import calls_to_reach, energy_distance
 from fewstep.model_subject import seeded_noise
 from tests.exact import LINEAR_BETAS, Gaussian, normal, rms
-from tests.pipelines import CASES, flux, sd3, stable_diffusion
+from tests.pipelines import CASES, call, flux, sd3, stable_diffusion
 
 SCHEDULE = fewstep.DiscreteVP(LINEAR_BETAS)
 
@@ -125,3 +126,13 @@ def test_a_flow_pipeline_is_measured_on_the_grid_that_the_advice_runs(build):
         pipe, solvers=["ddim@uniform", scheduler], cond=cond, **sizes, **arguments
     ).results
     assert named.error == pytest.approx(run.error, rel=1e-3) and named.code == run.code
+
+
+def test_planning_for_a_pipeline_that_shifts_by_size_calls_no_network():
+    pipe, (cond, arguments), calls = flux(), CASES[flux], []
+    subject = PipelineSubject(pipe, cond=cond, **arguments)
+    pipe.transformer.register_forward_hook(lambda *_: calls.append(1))
+    planned = [1000 * level.time for level in subject.plan(5).levels[:-1]]
+    assert not calls
+    call(pipe, flux, fewstep.Scheduler.from_config(pipe.scheduler.config), num_inference_steps=5)
+    assert planned == pytest.approx(pipe.scheduler.timesteps.tolist())

@@ -6,7 +6,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from queue import SimpleQueue
 from typing import Any
 
@@ -22,7 +22,13 @@ from fewstep.integrations.cuts import Cuts
 from fewstep.integrations.pipelines import PipelineCall
 from fewstep.integrations.source import diffusers_class
 from fewstep.integrations.step_output import without_variance
-from fewstep.integrations.timeline import Request, is_plain_count, plan_request, timeline_at
+from fewstep.integrations.timeline import (
+    Request,
+    Timeline,
+    is_plain_count,
+    plan_request,
+    timeline_at,
+)
 from fewstep.integrations.tokens import packs_tokens, token_layout
 from fewstep.plan import Plan
 from fewstep.planning import GridLike, SolverLike, make_plan
@@ -67,6 +73,11 @@ class _Recorder(Scheduler):
         return _Stepped((state, state))
 
 
+class _ShiftReader(_Recorder):
+    def _use(self, timeline: Timeline) -> None:
+        raise _Stop  # `mu` is known by now, and the network has not been called
+
+
 class _Stepped(tuple[torch.Tensor, torch.Tensor]):
     @property
     def prev_sample(self) -> torch.Tensor:
@@ -87,9 +98,12 @@ class PipelineSubject(Subject):
         self.threshold, self.guidance = source.threshold, guidance_settings(self.call.settings)
         self.conditions, self.conditional = self.call.conditions, bool(self.call.cond)
         self._top = make_plan(self.schedule, self.predicts, 1).levels[0]
-        self._first_call = functools.cache(self._watch_first_call)
-        shape, self._mu = self._first_call(1)
-        self.schedule, self._layout = source.schedule(self._mu), self._find_layout(shape)
+        # One call shows the shape of the latents, and the shift that goes with it.
+        recorder = self._recorder([self._top])
+        with closing(self._exchanges(recorder, range(1))) as exchanges:
+            shape = next(exchanges)[0].shape[1:]
+        self._shifts = {1: recorder.mu}
+        self.schedule, self._layout = source.schedule(recorder.mu), self._find_layout(shape)
         if batch_size is None:
             batch_size = int(np.clip(50_000 // np.prod(shape), 1, 16))
         self.batch_size = check_count("batch_size", batch_size, 2**20)
@@ -98,16 +112,19 @@ class PipelineSubject(Subject):
     def layout(self) -> Layout:
         return self._layout
 
-    def _watch_first_call(self, steps: int) -> tuple[tuple[int, ...], float | None]:
-        """The shape of the latents, and the shift that goes with it and with `steps`."""
-        recorder = self._recorder([self._top] * steps)
-        with closing(self._exchanges(recorder, range(1))) as exchanges:
-            return next(exchanges)[0].shape[1:], recorder.mu
+    def _shift(self, steps: int) -> float | None:
+        """The pipeline's `mu`, which may depend on the number of steps."""
+        if steps not in self._shifts and self._shifts[1] is not None:
+            reader = _ShiftReader(**self._config)
+            reader.levels = [self._top]
+            with suppress(_Stop):
+                self._run(reader, steps, range(1))
+            self._shifts[steps] = reader.mu
+        return self._shifts.get(steps)
 
     def plan(self, nfe: int | None, solver: SolverLike = "auto", grid: GridLike = None) -> Plan:
         """The one that a `Scheduler` would run in this pipeline."""
-        mu = self._mu if self._mu is None or nfe is None else self._first_call(nfe)[1]
-        return plan_request(self._source, solver, grid, Request(nfe, mu=mu))
+        return plan_request(self._source, solver, grid, Request(nfe, mu=self._shift(nfe or 1)))
 
     def _find_layout(self, shape: tuple[int, ...]) -> Layout:
         pipe = self.call.pipe
