@@ -159,9 +159,11 @@ def test_sdxl_hands_off_to_its_refiner(solver, tolerance):
     base = sdxl()
     part = call(base, sdxl, ours(base, solver=solver), num_inference_steps=30, denoising_end=0.7)
     grid = [*base.scheduler.timesteps.tolist(), -1]
+    alpha = base.scheduler.alphas_cumprod[grid[base.scheduler.step_index]].sqrt()
     refiner = variant(base, d.StableDiffusionXLImg2ImgPipeline)
     rest = call(refiner, sdxl, ours(base), num_inference_steps=30, denoising_start=0.7, image=part)
     whole = call(base, sdxl, ours(base, solver=solver, grid=grid), num_inference_steps=30)
+    assert (alpha * part - whole).abs().max() > 0.1 * whole.abs().max()
     assert (part - whole).abs().max() > 2 * tolerance * whole.abs().max()
     assert_same(rest, whole, tolerance)
 
