@@ -54,7 +54,7 @@ class Run:
             slots[index] = combine(slots, step.store)
         if transform is not None:
             if index == 0:
-                slots[START] = x * 1.0  # a copy, as the caller may write to its own
+                slots[START] = self.backend.copy(x, x.dtype)  # the caller may write to its own
             wholes = [
                 slots[source] if self.program.keeps_whole else slots.pop(source)
                 for source in step.transformed

@@ -210,7 +210,7 @@ def _adaptive(
         ):
             if index == len(outputs):
                 output = model.output(x, row.level, instruction.target, cond, dtype, backend)
-                outputs.append(output * 1.0)  # a copy, as the network may reuse its own
+                outputs.append(backend.copy(output, output.dtype))  # the network may reuse its own
             x = run.step(x, outputs[index])
         return x
 

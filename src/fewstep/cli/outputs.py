@@ -121,7 +121,8 @@ class Folder(Output):
         check_writable(next(p for p in (self.path, *self.path.parents) if p.exists()) / MANIFEST)
         if self._manifest() is None and any(f.name[0] != "." for f in self.path.glob("*")):
             raise ValueError(f"{self.path} holds files that fewstep did not write. Choose another.")
-        added = range(self._extent(), self.count)
+        if not (added := range(self._extent(), self.count)):
+            return  # without listing a folder of millions
         for file, number in self._numbered().items():
             if number in added:
                 raise ValueError(f"fewstep did not write {file}, and needs that name. Move it.")

@@ -50,9 +50,7 @@ def run(
             "parts": _digest(list(map(_chosen_settings, pipe.components.values()))),
             "nfe": calls,
             "solver": _describe(scheduler.solver),
-            "config": _digest(
-                [item for item in sorted(scheduler.config.items()) if item[0][0] != "_"]
-            ),
+            "config": _digest(_settings(scheduler.config)),
             "grid": repr(as_grid(scheduler.grid)),
         }
         output.claim({"seed": options.seed, "dtype": options.dtype} | inputs | method, overwrite)
@@ -74,13 +72,17 @@ def _describe(solver: SolverLike) -> str:
     return _digest(solver.scores) if isinstance(solver, Calibration) else repr(as_solver(solver))
 
 
+def _settings(config: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    return sorted(item for item in config.items() if item[0][0] != "_")
+
+
 def _chosen_settings(part: Any) -> list[tuple[str, Any]]:
     """Of a diffusers network. Its defaults are left out, as a new release may add to them."""
     config = getattr(part, "config", None)
     if not (isinstance(config, Mapping) and hasattr(part, "state_dict")):
         return []
     defaults = config.get("_use_default_values", ())
-    return sorted(item for item in config.items() if item[0][0] != "_" and item[0] not in defaults)
+    return [item for item in _settings(config) if item[0] not in defaults]
 
 
 def _digest(value: object) -> str:

@@ -22,8 +22,12 @@ class Cuts(NamedTuple):
         strength, start, end = (share if 0 < share < 1 else 0.0 for share in shares)
         return cls(0.0 if start else strength, start, end)
 
+    @property
+    def _hand_offs(self) -> list[float]:
+        return [share for share in (self.denoising_start, self.denoising_end) if share]
+
     def check_no_hand_off(self) -> None:
-        if self.denoising_start or self.denoising_end:
+        if self._hand_offs:
             name = "denoising_start" if self.denoising_start else "denoising_end"
             raise ValueError(
                 f"Calibrations and comparisons run from noise all the way to data, which {name} "
@@ -35,7 +39,7 @@ class Cuts(NamedTuple):
         if source.flow or not any(self):
             return ()
         calls = {steps - int(steps * self.strength)}
-        if shares := list(filter(None, self[1:])):
+        if shares := self._hand_offs:
             # The other pipeline's scheduler is unknown, so meet it where SDXL's own would.
             stride = len(source.betas) // steps
             times = [1.0 + stride * left for left in reversed(range(steps))]
@@ -53,10 +57,11 @@ class Cuts(NamedTuple):
 
         Latents pass from base to refiner divided by alpha, as SDXL's own scheduler keeps them.
         """
-        if source.flow or not any(self[1:]):
+        if source.flow or not self._hand_offs:
             return (), ()
         times = [level.time for level in levels[:-1]]
-        first, stop = (_calls_before(share, times, source) for share in self[1:])
+        first = _calls_before(self.denoising_start, times, source)
+        stop = _calls_before(self.denoising_end, times, source)
         return (
             ((first, levels[first].alpha),) if self.denoising_start else (),
             ((stop - 1, 1 / levels[stop].alpha),) if self.denoising_end and stop else (),

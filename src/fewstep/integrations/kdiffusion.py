@@ -41,9 +41,9 @@ def k_sample(
     dtype, state = x.dtype, TORCH.widen(x)
     if len(boundaries) < 2:
         return x
-    if flow is None and max(boundaries) <= 1 and (highest := _highest_sigma(model)) is not None:
-        flow = highest <= 1
     assumed = flow is None and max(boundaries) <= 1
+    if assumed and (highest := _highest_sigma(model)) is not None:
+        flow, assumed = highest <= 1, False
     if isinstance(solver, Calibration):
         solver.check_shape(tuple(x.shape[1:]))
         _check_guidance(solver, model, extra_args or {})

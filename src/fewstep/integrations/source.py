@@ -137,7 +137,7 @@ class Source:
             self.threshold = DynamicThreshold(quantile, largest)
         elif own.get("clip_sample"):
             self.threshold = Clip(own.get("clip_sample_range", 1.0))
-        self._spacing: Grid | None = None
+        self._karras_grid: Grid | None = None
         if self.flow:
             shared = _defaults(FLOW_CLASSES[0])
             self._flow = {**shared, **{key: own[key] for key in shared if key in own}}
@@ -145,7 +145,7 @@ class Source:
             if name not in FLOW_CLASSES:  # where these settings mean something else
                 self._flow |= dict.fromkeys(RESPACINGS, False)
             if name == "UniPCMultistepScheduler" and own["use_karras_sigmas"]:
-                self._spacing = KarrasFlowGrid(own["sigma_min"], own["sigma_max"])
+                self._karras_grid = KarrasFlowGrid(own["sigma_min"], own["sigma_max"])
         else:
             own["skip_prk_steps"] = True  # PNDM's warm-up adds entries to its timesteps
             self._stock = diffusers_class(name)(**{key: own[key] for key in _defaults(name)})
@@ -167,7 +167,7 @@ class Source:
         return list(stock.timesteps[:: stock.order].tolist())
 
     def default_flow_grid(self, mu: float | None) -> Grid:
-        return self._spacing or self.flow_grid(mu)
+        return self._karras_grid or self.flow_grid(mu)
 
     def flow_grid(self, mu: float | None) -> StockFlowGrid:
         if self._flow["use_dynamic_shifting"] and mu is None:
