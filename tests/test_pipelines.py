@@ -320,12 +320,17 @@ def test_a_calibration_travels_with_its_pipeline_and_refuses_misuse(tmp_path):
 
 def timesteps_called(pipe, build, scheduler, **options):
     times = []
-    with pipe.unet.register_forward_pre_hook(lambda _, given: times.append(float(given[1]))):
+
+    def note(_, given, named):
+        times.append(float((given[1] if given[1:] else named["timestep"]).flatten()[0]))
+
+    network = getattr(pipe, "unet", None) or pipe.transformer
+    with network.register_forward_pre_hook(note, with_kwargs=True):
         call(pipe, build, scheduler, **options)
     return times
 
 
-@pytest.mark.parametrize("strength", [0.1, 0.3, 0.75, 0.9999])
+@pytest.mark.parametrize("strength", [0.1, 0.33, 0.75, 0.9999, np.float32(0.7), torch.tensor(0.3)])
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -343,6 +348,53 @@ def test_a_strength_adds_the_noise_that_it_did_before_the_swap(kind, settings, s
     before = timesteps_called(pipe, stable_diffusion, stock, **options)
     after = timesteps_called(pipe, stable_diffusion, ours(pipe, solver=solver), **options)
     assert (len(after), after[0]) == (len(before), before[0])
+
+
+@pytest.mark.parametrize("strength", [0.1, 0.3, 0.55])
+@pytest.mark.parametrize("solver", ["auto", "heun", "dpm-3"])
+@pytest.mark.parametrize(
+    ("build", "kind"), [(flux, d.FluxImg2ImgPipeline), (sd3, d.StableDiffusion3Img2ImgPipeline)]
+)
+def test_a_strength_adds_the_stock_noise_on_a_flow(build, kind, solver, strength):
+    pipe = variant(build(), kind)
+    options = {"image": IMAGE, "strength": strength, "num_inference_steps": 10}
+    before = timesteps_called(pipe, build, pipe.scheduler, **options)
+    after = timesteps_called(pipe, build, ours(pipe, solver=solver), **options)
+    assert (len(after), after[0]) == (len(before), pytest.approx(before[0]))
+
+
+class OwnPipeline:
+    def __init__(self, stock, **options):
+        self.scheduler = fewstep.Scheduler.from_config(stock.config, **options)
+
+    def __call__(self, steps, strength, denoising_end=None):
+        self.scheduler.set_timesteps(steps)
+        return self.scheduler.timesteps
+
+
+@pytest.mark.parametrize(("kept", "strength"), [(2, 0.3), (4, 0.6), (10, 0.6)])
+def test_a_strength_whose_steps_are_rounded_up(kept, strength):
+    """As AnimateDiff counts them with enforce_inference_steps."""
+    stock, steps = d.DDIMScheduler(**SD_CONFIG), int(kept / strength)
+    stock.set_timesteps(steps)
+    assert OwnPipeline(stock)(steps, strength)[-kept] == stock.timesteps[-kept]
+
+
+def test_a_hand_off_does_not_move_the_start_of_a_strength():
+    stock = d.EulerDiscreteScheduler(**SD_CONFIG, use_karras_sigmas=True)
+    stock.set_timesteps(20)
+    assert OwnPipeline(stock)(20, 0.5, denoising_end=0.9)[10] == stock.timesteps[10].round()
+
+
+@pytest.mark.parametrize("integer", [None, True])
+@pytest.mark.parametrize(("steps", "strength"), [(20, 0.1), (50, 0.06), (100, 0.1), (100, 0.98)])
+@pytest.mark.parametrize("betas", ["scaled_linear", "squaredcos_cap_v2"])
+def test_a_start_among_crowded_stock_times_leaves_room(betas, steps, strength, integer):
+    stock = d.DPMSolverMultistepScheduler(beta_schedule=betas, use_exponential_sigmas=True)
+    times = OwnPipeline(stock, integer=integer)(steps, strength)
+    assert len(times) == steps
+    assert (times.diff() <= -1).all()
+    assert times[-1] >= 0
 
 
 def test_a_modular_pipelines_strength():
@@ -386,6 +438,25 @@ def test_base_and_refiner_meet_whichever_is_swapped(first, second, tolerance, st
     result = call(pipe, sdxl, refiner, image=part, denoising_start=0.5, **steps)
     start = SCHEDULES["sd"].level(problem.times[0])
     assert_same(result, problem.solution(seen[0], start, SCHEDULES["sd"].clean), tolerance)
+
+
+@pytest.mark.parametrize(("steps", "share"), [(2, 0.3), (3, 0.3), (4, 0.2)])
+def test_a_hand_off_above_sdxls_first_time_meets_there(steps, share):
+    base, options = sdxl(), {"num_inference_steps": steps}
+    refiner = variant(base, d.StableDiffusionXLImg2ImgPipeline)
+    part = call(base, sdxl, ours(base), denoising_end=share, **options)
+    stock = d.EulerDiscreteScheduler(**SD_CONFIG, timestep_spacing="leading")
+    for scheduler in (stock, ours(base, solver="heun")):
+        times = timesteps_called(
+            refiner, sdxl, scheduler, image=part, denoising_start=share, **options
+        )
+        assert times[0] == base.scheduler.timesteps[base.scheduler.step_index]
+
+
+def test_a_share_that_sdxl_ignores_changes_nothing():
+    pipe = sdxl()
+    whole = call(pipe, sdxl, ours(pipe), num_inference_steps=6)
+    assert call(pipe, sdxl, num_inference_steps=6, denoising_end=np.float32(0.5)).equal(whole)
 
 
 @pytest.mark.parametrize("build", [dit, flux, wan])

@@ -10,17 +10,23 @@ from fewstep.schedules import Level
 
 
 class Cuts(NamedTuple):
-    """The arguments of a pipeline's call, each 0 where it cuts nothing."""
+    """From the arguments of a pipeline's call. Each is empty or 0 where it cuts nothing."""
 
-    strength: float = 0.0
+    starts: tuple[int, ...] = ()  # the calls at which its strength may begin the run
     denoising_start: float = 0.0
     denoising_end: float = 0.0
 
     @classmethod
-    def of(cls, call: Mapping[str, Any]) -> Self:
-        shares = (float(v) if isinstance(v := call.get(name), Real) else 0 for name in cls._fields)
-        strength, start, end = (share if 0 < share < 1 else 0.0 for share in shares)
-        return cls(0.0 if start else strength, start, end)
+    def of(cls, call: Mapping[str, Any], steps: int = 0) -> Self:
+        # SDXL ignores shares that are not floats.
+        shares = map(call.get, ("denoising_start", "denoising_end"))
+        start, end = (float(v) if isinstance(v, float) and 0 < v < 1 else 0.0 for v in shares)
+        strength: Any = call.get("strength")
+        if start or not (isinstance(strength, Real) or getattr(strength, "shape", None) == ()):
+            return cls((), start, end)
+        kept = steps * strength  # in the caller's precision; pipelines round it either way
+        calls = {int(steps - kept), steps - int(kept)}
+        return cls(tuple(sorted(call for call in calls if 0 < call < steps)), start, end)
 
     @property
     def _hand_offs(self) -> list[float]:
@@ -34,23 +40,26 @@ class Cuts(NamedTuple):
                 "cuts short. Use solver='auto' in both the base pipeline and its refiner."
             )
 
-    def pins(self, source: Source, steps: int) -> Pins:
+    def table_pins(self, source: Source, steps: int) -> Pins:
         """The calls that keep their stock times, so that each cut falls at its usual noise."""
-        if source.flow or not any(self):
+        if not any(self):
             return ()
-        calls = {steps - int(steps * self.strength)}
-        if shares := self._hand_offs:
-            # The other pipeline's scheduler is unknown, so meet it where SDXL's own would.
-            stride = len(source.betas) // steps
-            times = [1.0 + stride * left for left in reversed(range(steps))]
-            calls |= {_calls_before(s, times, source) - back for s in shares for back in (0, 1)}
-        else:
-            times = source.stock_times(steps)
-        pins, above = [], make_plan(source.schedule(), source.predicts, 1).levels[0].time
-        for call in sorted(calls):
-            if 0 < call < steps and round(times[call]) < above:
-                pins.append((call, above := round(times[call])))
-        return tuple(pins)
+        top = make_plan(source.schedule(), source.predicts, 1).levels[0].time
+        if steps > top + 1:  # every whole time has its call
+            return ()
+        wanted = {call: source.stock_times(steps)[call] for call in self.starts}
+        # The other pipeline's scheduler is unknown, so meet it where SDXL's own would.
+        times = [1.0 + len(source.betas) // steps * left for left in reversed(range(steps))]
+        for first in (_calls_before(share, times, source) for share in self._hand_offs[::-1]):
+            if first:
+                wanted |= {call: times[call] for call in (first - 1, first) if call < steps}
+            else:  # its first time lies below the cut and ours above, so one call leads there
+                wanted[1] = times[0]
+        pins = [(steps, -1.0)]
+        for call in sorted(wanted.keys() - {0, steps}, reverse=True):
+            later, lower = pins[-1]  # every call keeps room for a whole time of its own
+            pins.append((call, min(max(round(wanted[call]), lower + later - call), top - call)))
+        return tuple(pins[:0:-1])
 
     def scales(self, source: Source, levels: Sequence[Level]) -> tuple[Pins, Pins]:
         """A call whose input, and one whose result, is multiplied by a number.

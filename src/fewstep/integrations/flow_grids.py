@@ -43,3 +43,15 @@ class KarrasFlowGrid(Grid):
         stock = kind(use_flow_sigmas=True, use_karras_sigmas=True, **vars(self))
         stock.set_timesteps(steps)
         return np.array(stock.sigmas.tolist())
+
+
+@dataclass(frozen=True)
+class Along(Grid):
+    """Spaces any stretch as the whole run's `boundaries` are spaced there."""
+
+    boundaries: tuple[float, ...]
+
+    def times(self, schedule: Schedule, top: Level, bottom: Level, steps: int) -> Floats:
+        places, noises = range(len(self.boundaries)), schedule.levels(self.boundaries)
+        first, last = np.interp([-top.beta, -bottom.beta], [-n.beta for n in noises], places)
+        return np.asarray(np.interp(np.linspace(first, last, steps + 1), places, self.boundaries))

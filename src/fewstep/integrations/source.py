@@ -137,6 +137,8 @@ class Source:
             self.threshold = DynamicThreshold(quantile, largest)
         elif own.get("clip_sample"):
             self.threshold = Clip(own.get("clip_sample_range", 1.0))
+        own["skip_prk_steps"] = True  # PNDM's warm-up adds entries to its timesteps
+        self._stock = diffusers_class(name)(**{key: own[key] for key in _defaults(name)})
         self._karras_grid: Grid | None = None
         if self.flow:
             shared = _defaults(FLOW_CLASSES[0])
@@ -147,8 +149,6 @@ class Source:
             if name == "UniPCMultistepScheduler" and own["use_karras_sigmas"]:
                 self._karras_grid = KarrasFlowGrid(own["sigma_min"], own["sigma_max"])
         else:
-            own["skip_prk_steps"] = True  # PNDM's warm-up adds entries to its timesteps
-            self._stock = diffusers_class(name)(**{key: own[key] for key in _defaults(name)})
             self.betas = self._stock.betas
             self._table = DiscreteVP(self.betas, integer=config.get("integer"))
 
@@ -160,11 +160,12 @@ class Source:
             shift = math.exp(mu) if self._flow["time_shift_type"] == "exponential" else mu
         return RectifiedFlow(shift, noise_to_data=self._flow["invert_sigmas"])
 
-    def stock_times(self, steps: int) -> list[float]:
-        """Where the source would begin each step on its table of betas."""
+    def stock_times(self, steps: int, mu: float | None = None) -> list[float]:
+        """Where the source would begin each step."""
         stock = copy.copy(self._stock)
-        stock.set_timesteps(steps)
-        return list(stock.timesteps[:: stock.order].tolist())
+        shifts = self.flow and self._flow["use_dynamic_shifting"]
+        stock.set_timesteps(steps, **({"mu": mu} if shifts else {}))
+        return list((stock.sigmas if self.flow else stock.timesteps)[:: stock.order].tolist())
 
     def default_flow_grid(self, mu: float | None) -> Grid:
         return self._karras_grid or self.flow_grid(mu)

@@ -10,8 +10,9 @@ import torch
 from fewstep.arrays import constant_when_compiled
 from fewstep.checks import check_count
 from fewstep.fitted import Calibration
-from fewstep.grids import Auto, Leading, Trailing, Uniform
+from fewstep.grids import Auto, Grid, Leading, Trailing, Uniform
 from fewstep.integrations.cuts import Cuts
+from fewstep.integrations.flow_grids import Along
 from fewstep.integrations.source import Source
 from fewstep.plan import Plan
 from fewstep.planning import GridLike, Pins, SolverLike, as_grid, make_plan
@@ -25,7 +26,7 @@ class Request(NamedTuple):
     timesteps: tuple[float, ...] | None = None
     sigmas: tuple[float, ...] | None = None
     mu: float | None = None
-    cuts: tuple[float, ...] = ()  # `Cuts`, as plain data
+    cuts: tuple[Any, ...] = ()  # `Cuts`, as plain data
 
 
 class Timeline(NamedTuple):
@@ -62,14 +63,16 @@ def read_request(
     if count is not None or not (timesteps or sigmas):
         count = check_count("num_inference_steps", count)
     mu = None if mu is None else float(mu)
-    return Request(count, timesteps, sigmas, mu, tuple(Cuts.of(call)))
+    cuts = Cuts.of(call, len(sigmas or ()) or count or 0)
+    return Request(count, timesteps, sigmas, mu, tuple(cuts))
 
 
 def plan_request(
     source: Source, solver: SolverLike, grid: GridLike, request: Request, skip: int = 0
 ) -> Plan:
-    count, timesteps, sigmas, mu, cuts = request
+    count, timesteps, sigmas, mu, _ = request
     schedule = source.schedule(mu)
+    pins: Pins = ()
     if source.flow and sigmas and not timesteps and is_plain_count(sigmas):
         count, sigmas = len(sigmas), None
     if timesteps or sigmas:
@@ -80,17 +83,30 @@ def plan_request(
             )
         count, grid = None, _boundaries(source, schedule, timesteps, sigmas, mu)
     elif not isinstance(solver, Calibration):
-        grid = _for_source(as_grid(grid), source, mu)
-    pins = Cuts(*cuts).pins(source, count) if count and isinstance(grid, Auto) else ()
+        chosen = as_grid(grid)
+        grid = _for_source(chosen, source, mu)
+        if count and chosen == Auto() and source.flow:
+            grid, pins = _pinned_flow(source, request, count)
+        elif count and chosen == Auto():
+            pins = Cuts(*request.cuts).table_pins(source, count)
     return make_plan(schedule, source.predicts, count, solver, grid, skip=skip, pins=pins)
 
 
 def _for_source(grid: GridLike, source: Source, mu: float | None) -> GridLike:
-    if source.flow and grid == Auto():
-        return source.default_flow_grid(mu)
     if source.flow and grid in (Trailing(), Uniform(), Leading()):
         return source.flow_grid(mu)
     return Leading(source.steps_offset) if grid == Leading() else grid
+
+
+def _pinned_flow(source: Source, request: Request, steps: int) -> tuple[Grid, Pins]:
+    """The default grid, with the calls at which img2img may start at their stock times."""
+    grid, starts = source.default_flow_grid(request.mu), Cuts(*request.cuts).starts
+    if not starts:
+        return grid, ()
+    schedule = source.schedule(request.mu)
+    own = grid.times(schedule, schedule.level(schedule.t_noise), schedule.clean, steps).tolist()
+    stock = own if request.sigmas else source.stock_times(steps, request.mu)
+    return Along(tuple(own)), tuple((call, stock[call]) for call in starts)
 
 
 def is_plain_count(sigmas: Sequence[float]) -> bool:
