@@ -365,11 +365,39 @@ def test_a_strength_adds_the_stock_noise_on_a_flow(build, kind, solver, strength
 
 class OwnPipeline:
     def __init__(self, stock, **options):
-        self.scheduler = fewstep.Scheduler.from_config(stock.config, **options)
+        config = {**stock.config, "_class_name": type(stock).__name__}
+        self.scheduler = fewstep.Scheduler.from_config(config, **options)
 
-    def __call__(self, steps, strength, denoising_end=None):
-        self.scheduler.set_timesteps(steps)
+    def __call__(self, steps, strength, denoising_end=None, **options):
+        self.scheduler.set_timesteps(steps, **options)
         return self.scheduler.timesteps
+
+
+@pytest.mark.parametrize("solver", ["auto", "dpm-3"])
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (d.FlowMatchEulerDiscreteScheduler, {"use_dynamic_shifting": True, "shift_terminal": 0.1}),
+        (d.FlowMatchEulerDiscreteScheduler, {"invert_sigmas": True}),
+        (d.FlowMatchEulerDiscreteScheduler, {"use_karras_sigmas": True}),
+        (d.FlowMatchHeunDiscreteScheduler, {"shift": 3.0}),
+        (d.UniPCMultistepScheduler, {"flow_shift": 5.0}),
+        (
+            d.UniPCMultistepScheduler,
+            {"use_karras_sigmas": True, "sigma_min": 0.01, "sigma_max": 200},
+        ),
+        (d.DPMSolverMultistepScheduler, {"flow_shift": 3.0}),
+    ],
+)
+def test_a_strength_on_each_kind_of_flow_config(kind, settings, solver):
+    if "Flow" not in kind.__name__:
+        settings = settings | {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}
+    stock, mu = kind(**settings), {"mu": 1.1} if "use_dynamic_shifting" in settings else {}
+    stock.set_timesteps(12, **mu)
+    for call_index in (1, 6, 11):
+        times = OwnPipeline(stock, solver=solver)(12, (12.5 - call_index) / 12, **mu)
+        assert len(times) == 12
+        assert abs(times[call_index] - stock.timesteps[call_index * stock.order]) < 1
 
 
 @pytest.mark.parametrize(("kept", "strength"), [(2, 0.3), (4, 0.6), (10, 0.6)])
