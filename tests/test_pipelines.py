@@ -330,7 +330,9 @@ def timesteps_called(pipe, build, scheduler, **options):
     return times
 
 
-@pytest.mark.parametrize("strength", [0.1, 0.33, 0.75, 0.9999, np.float32(0.7), torch.tensor(0.3)])
+@pytest.mark.parametrize(
+    "strength", [0.1, 0.3, 0.33, 0.75, 0.9999, np.float32(0.7), torch.tensor(0.3)]
+)
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [

@@ -47,7 +47,8 @@ class Cuts(NamedTuple):
         top = make_plan(source.schedule(), source.predicts, 1).levels[0].time
         if steps > top + 1:  # every whole time has its call
             return ()
-        wanted = {call: source.stock_times(steps)[call] for call in self.starts}
+        stock = source.stock_times(steps) if self.starts else []
+        wanted = {call: stock[call] for call in self.starts}
         # The other pipeline's scheduler is unknown, so meet it where SDXL's own would.
         times = [1.0 + len(source.betas) // steps * left for left in reversed(range(steps))]
         for first in (_calls_before(share, times, source) for share in self._hand_offs[::-1]):

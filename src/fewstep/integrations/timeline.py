@@ -83,11 +83,12 @@ def plan_request(
             )
         count, grid = None, _boundaries(source, schedule, timesteps, sigmas, mu)
     elif not isinstance(solver, Calibration):
-        chosen = as_grid(grid)
-        grid = _for_source(chosen, source, mu)
-        if count and chosen == Auto() and source.flow:
+        grid = as_grid(grid)
+        if grid != Auto() or not count:
+            grid = _for_source(grid, source, mu)
+        elif source.flow:
             grid, pins = _pinned_flow(source, request, count)
-        elif count and chosen == Auto():
+        else:
             pins = Cuts(*request.cuts).table_pins(source, count)
     return make_plan(schedule, source.predicts, count, solver, grid, skip=skip, pins=pins)
 
